@@ -1,0 +1,3 @@
+from dermedge.cli import main
+
+main()

@@ -1,0 +1,231 @@
+"""The bundle format: a manifest, and parts addressed by their SHA-256.
+
+Parts are ONNX or safetensors, so nothing is unpickled. Every size is checked before a part is read, and every hash,
+shape and number before it is used.
+"""
+
+import hashlib
+import io
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+from msgspec import Meta
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.errors import BundleError, LabelError
+from dermedge.files import write_atomically
+from dermedge.learning.head import Calibration, Head
+from dermedge.learning.whitening import Whitening
+
+FORMAT = 1
+PREPROCESSING = "field-squeeze"
+MAX_BUNDLE_BYTES = 512 * 2**20
+MAX_MANIFEST_BYTES = 2**20
+MAX_MAGNITUDE = 1e12
+
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class MemberEntry(msgspec.Struct):
+    depth: str
+    size: Annotated[int, Meta(ge=32, le=1024)]
+    graph: Digest
+    self_test: Digest
+    whitening: Digest
+
+
+class HeadEntry(msgspec.Struct):
+    classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=names.MAX_CLASSES)]
+    benign: tuple[str, ...]
+    fast: Calibration
+    ensemble: Calibration
+    tensors: Digest
+
+
+class Heads(msgspec.Struct):
+    lesion: HeadEntry
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Manifest(_Versioned):
+    preprocessing: str
+    members: Annotated[list[MemberEntry], Meta(min_length=1, max_length=16)]
+    heads: Heads
+    parts: Annotated[dict[Digest, Annotated[int, Meta(ge=1)]], Meta(max_length=256)]  # sizes in bytes
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Manifest":
+        try:
+            if (version := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+                raise BundleError(f"the bundle has format {version}, and this runtime reads {FORMAT}: upgrade dermedge")
+            manifest = msgspec.json.decode(data, type=cls)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise BundleError(f"the manifest is damaged: {error}") from error
+        if manifest.preprocessing != PREPROCESSING:
+            raise BundleError(f"the bundle needs the preprocessing {manifest.preprocessing!r}: upgrade dermedge")
+        if sum(manifest.parts.values()) > MAX_BUNDLE_BYTES:
+            raise BundleError(f"the bundle is larger than {MAX_BUNDLE_BYTES // 2**20} MB")
+        return manifest
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    depth: str
+    graph: bytes  # ONNX: "frame", 1 x size x size x 3 uint8, to "features"
+    test_input: Array
+    test_output: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.test_input)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Member) and all(
+            np.array_equal(own, theirs) if isinstance(own, np.ndarray) else own == theirs
+            for own, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Bundle:
+    members: tuple[Member, ...]
+    space: tuple[Whitening, ...]
+    head: Head
+
+    @cached_property
+    def trunks(self) -> str:
+        """Names the feature space: features and class sums carry over between bundles exactly when this is equal."""
+        return digest(" ".join([PREPROCESSING, *(digest(member.graph) for member in self.members)]).encode())
+
+    def pack(self) -> tuple[bytes, dict[str, bytes]]:
+        """The manifest, and the parts by hash."""
+        parts: dict[str, bytes] = {}
+
+        def add(data: bytes) -> str:
+            parts[name := digest(data)] = data
+            return name
+
+        members = [
+            MemberEntry(
+                member.depth,
+                member.size,
+                add(member.graph),
+                add(_save(input=member.test_input, output=member.test_output)),
+                add(_save(centre=w.centre, scale=w.scale, axes=w.axes.astype(np.float16), variances=w.variances)),
+            )
+            for member, w in zip(self.members, self.space, strict=True)
+        ]
+        heads = Heads(pack_head(self.head, add))
+        sizes = {name: len(data) for name, data in parts.items()}
+        return msgspec.json.encode(Manifest(FORMAT, PREPROCESSING, members, heads, sizes)), parts
+
+    @classmethod
+    def unpack(cls, manifest_data: bytes, fetch: Callable[[str], bytes | None]) -> "Bundle":
+        manifest = Manifest.parse(manifest_data)
+
+        def part(name: str) -> bytes:
+            data = fetch(name) if name in manifest.parts else None
+            if data is None or digest(data) != name:
+                raise BundleError(f"part {name[:12]} is missing or altered")
+            return data
+
+        members, space = [], []
+        for entry in manifest.members:
+            test = _Tensors(part(entry.self_test))
+            output = test.get("output", None)
+            pixels = test.get("input", entry.size, entry.size, 3).astype(np.uint8)
+            members.append(Member(entry.depth, part(entry.graph), pixels, output))
+            tensors, width = _Tensors(part(entry.whitening)), len(output)
+            axes = tensors.get("axes", None, width)
+            scale = tensors.get("scale", width, positive=True)
+            variances = tensors.get("variances", len(axes) + 1, positive=True)
+            space.append(Whitening(tensors.get("centre", width), scale, axes, variances))
+        lesion = manifest.heads.lesion
+        return cls(tuple(members), tuple(space), unpack_head(lesion, part(lesion.tensors), tuple(space)))
+
+    def write(self, path: Path) -> None:
+        manifest, parts = self.pack()
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            # ZipInfo's fixed date makes equal bundles equal files.
+            archive.writestr(zipfile.ZipInfo("manifest.json"), manifest)
+            for name, data in parts.items():
+                archive.writestr(zipfile.ZipInfo(f"parts/{name}"), data)
+        write_atomically(path, buffer.getvalue())
+
+    @classmethod
+    def read(cls, path: Path) -> "Bundle":
+        try:
+            with zipfile.ZipFile(path) as archive:
+
+                def read(name: str, limit: int) -> bytes:
+                    with archive.open(name) as file:
+                        return file.read(limit + 1)
+
+                manifest = read("manifest.json", MAX_MANIFEST_BYTES)
+                sizes = Manifest.parse(manifest).parts
+                return cls.unpack(manifest, lambda name: read(f"parts/{name}", sizes[name]))
+        except BundleError as error:
+            raise BundleError(f"{path}: {error}") from error
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            raise BundleError(f"cannot read the bundle {path}: {error.strerror}") from error
+        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError, ValueError) as error:
+            raise BundleError(f"{path}: damaged, or not a dermedge bundle ({error})") from error
+
+
+def pack_head(head: Head, add: Callable[[bytes], str]) -> HeadEntry:
+    tensors = _save(counts=head.counts.astype(np.float32), means=head.means, weights=head.weights)
+    return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors))
+
+
+def unpack_head(entry: HeadEntry, data: bytes, space: tuple[Whitening, ...]) -> Head:
+    try:
+        if names.distinct(map(names.checked, entry.classes)) != entry.classes:
+            raise BundleError("the head has repeated or untidy class names")
+    except LabelError as error:
+        raise BundleError(str(error)) from error
+    tensors, rows, width = _Tensors(data), len(entry.classes), sum(len(member.centre) for member in space)
+    counts = tensors.get("counts", rows, positive=True).astype(np.float64)
+    means, weights = tensors.get("means", rows, width), tensors.get("weights", rows, width + len(space))
+    return Head(entry.classes, counts, means, weights, entry.benign, entry.fast, entry.ensemble)
+
+
+def _save(**tensors: Array) -> bytes:
+    return safetensors.numpy.save({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()})
+
+
+class _Tensors:
+    def __init__(self, data: bytes) -> None:
+        try:
+            self._tensors = safetensors.numpy.load(data)
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise BundleError(f"a part is not valid safetensors: {error}") from error
+
+    def get(self, name: str, *shape: int | None, positive: bool = False) -> Array:
+        """The tensor as float32. None in `shape` stands for any length."""
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.ndim != len(shape) or not tensor.size:
+            raise BundleError(f"the tensor {name!r} is missing or misshapen")
+        if any(wanted not in (None, length) for wanted, length in zip(shape, tensor.shape, strict=True)):
+            raise BundleError(f"the tensor {name!r} has the wrong shape {tensor.shape}")
+        tensor = tensor.astype(np.float32)
+        if not (tensor.min() > (0 if positive else -MAX_MAGNITUDE) and tensor.max() < MAX_MAGNITUDE):
+            raise BundleError(f"the tensor {name!r} holds NaN or values out of range")
+        return tensor

@@ -1,0 +1,111 @@
+"""The device's settings, from a TOML file. Every error names its key."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from dermedge.errors import ConfigError
+
+DEFAULT_PORT = 8750
+TOPIC_LEVEL = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+
+TopicLevel = Annotated[str, Meta(pattern=rf"^{TOPIC_LEVEL}\Z")]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+
+
+class Section(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class BrokerConfig(Section):
+    """How to reach the fleet; the same on a device and on the host."""
+
+    broker: str = "mqtt://127.0.0.1:1883"
+    name: TopicLevel = "default"
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    username: str | None = None
+    password_file: Path | None = None
+
+
+class FleetConfig(BrokerConfig, kw_only=True):
+    host_key: str
+    device: TopicLevel | None = None
+
+    def __post_init__(self) -> None:
+        self.host_key = self.host_key.strip().lower()
+        if not re.fullmatch("[0-9a-f]{64}", self.host_key):
+            raise ValueError("`host_key` must be the 64 hexadecimal digits that `dermedge-host key` prints")
+
+
+class LearningConfig(Section):
+    memory: Annotated[int, Meta(ge=10, le=20_000)] = 1000
+    delay_seconds: Seconds = 10
+
+
+class PrivacyConfig(Section):
+    group_size: Annotated[int, Meta(ge=2, le=1000)] = 5
+    examination_gap_seconds: Seconds = 900
+
+
+def default_state(name: str) -> Path:
+    if given := os.environ.get("STATE_DIRECTORY"):  # from systemd
+        return Path(given)
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", name)
+
+
+class Config(Section):
+    model: Path | None = None
+    source: str | None = None
+    state: Path = field(default_factory=lambda: default_state("dermedge"))
+    port: Annotated[int, Meta(ge=1, le=65_535)] = DEFAULT_PORT
+    threads: Annotated[int, Meta(ge=1, le=64)] = 1
+    learning: LearningConfig = field(default_factory=LearningConfig)
+    privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
+    fleet: FleetConfig | None = None
+
+
+Settings = TypeVar("Settings", bound=Section)
+
+
+def load(kind: type[Settings], path: Path | None, overrides: Mapping[str, Any]) -> Settings:
+    """Paths in the file are relative to it. `overrides` come from the command line, by dotted key; None is no value."""
+    values: dict[str, Any] = {}
+    if path:
+        try:
+            values = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeDecodeError:
+            raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(f"{path}: not valid TOML: {error}") from error
+        if isinstance(source := values.get("source"), str) and source and ":" not in source:
+            values["source"] = str(path.parent / Path(source).expanduser())
+    given = {key: value for key, value in overrides.items() if value is not None}
+    for key, value in given.items():
+        *sections, name = key.split(".")
+        table = values.setdefault(sections[0], {}) if sections else values
+        if isinstance(table, dict):
+            table[name] = str(value.absolute()) if isinstance(value, Path) else value
+
+    def to_path(_: type, value: Any) -> Path:
+        if not isinstance(value, str) or not value:
+            raise TypeError("Expected a path in quotes")
+        return (path.parent if path else Path()) / Path(value).expanduser()
+
+    try:
+        return msgspec.convert(values, kind, dec_hook=to_path)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        key = key.rstrip("`")
+        problem = problem.replace("Object contains unknown field", "unknown key").replace(" | null", "")
+        problem = problem.replace("Object missing required field", "missing key")
+        origin = "command line" if key in given else path
+        raise ConfigError(": ".join(str(part) for part in (origin, key, problem) if part)) from error

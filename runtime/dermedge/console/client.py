@@ -1,0 +1,52 @@
+"""Talking to a running daemon on this machine."""
+
+import json
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlencode
+
+from dermedge.errors import DermedgeError
+
+
+class DaemonError(DermedgeError):
+    """The daemon cannot be reached, or refused a request."""
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        self.port = port
+
+    def status(self) -> Any:
+        return self._call("GET", "status")
+
+    def capture(self, image: bytes | None = None, **query: object) -> Any:
+        """A new case, from an image file's bytes or else from the camera."""
+        return self._call("POST", "cases", image, **query)
+
+    def cases(self, **query: object) -> Any:
+        return self._call("GET", "cases", **query)
+
+    def label(self, number: int, label: str | None, **more: object) -> Any:
+        return self._call("PUT", f"cases/{number}/label", json.dumps({"label": label, **more}).encode())
+
+    def erase(self, number: int) -> Any:
+        return self._call("DELETE", f"cases/{number}")
+
+    def learn(self) -> Any:
+        """Learn from the labels so far, without the usual delay."""
+        return self._call("POST", "learn")
+
+    def _call(self, method: str, path: str, body: bytes | None = None, /, **query: object) -> Any:
+        given = urlencode({name: value for name, value in query.items() if value is not None}, errors="replace")
+        try:
+            with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
+                connection.request(method, f"/v1/{path}?{given}", body)
+                response = connection.getresponse()
+                answer = json.load(response)
+        except (OSError, OverflowError, HTTPException, ValueError) as error:
+            hint = "start it with `dermedge run`, or give its --port"
+            raise DaemonError(f"no daemon answers on port {self.port} ({error}); {hint}") from error
+        if response.status >= 400:
+            raise DaemonError(answer["error"])
+        return answer

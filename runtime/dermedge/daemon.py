@@ -1,0 +1,104 @@
+"""`dermedge run`: the parts of the device, wired together, each loop on its own thread."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from cheroot.wsgi import Server
+
+from dermedge.capture.folder import WatchedFolder
+from dermedge.capture.simulated import SimulatedDermoscope
+from dermedge.config import Config
+from dermedge.console.api import create_app
+from dermedge.device import Device, Who
+from dermedge.errors import ConfigError, SourceError
+from dermedge.files import locked
+from dermedge.fleet.client import FleetClient
+from dermedge.inference import images
+from dermedge.learner import Learner
+from dermedge.learning.groups import waiting
+from dermedge.problems import Problems
+from dermedge.store.case import Case
+from dermedge.store.cases import open_database
+from dermedge.store.database import Database
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    def __init__(self, config: Config, db: Database) -> None:
+        self.config, self.problems = config, Problems()
+        self.device = Device(config, db, self.problems)
+        self.learner = Learner(self.device, self.problems)
+        self.fleet = config.fleet and FleetClient(config.fleet, self.device, self.learner, self.problems)
+        self.camera: SimulatedDermoscope | None = None
+        self.loops: list[Callable[[threading.Event], None]] = [self.learner.run]
+        if self.fleet:
+            self.loops.append(self.fleet.run)
+        if config.source in ("sim:", "sim://"):
+            self.camera = SimulatedDermoscope()
+        elif config.source and Path(config.source).is_dir():
+            self.loops.append(WatchedFolder(Path(config.source), self.device, self.problems).run)
+        elif config.source:
+            raise ConfigError(f"source: {config.source!r} is neither a folder nor sim:")
+
+    def capture(self, who: Who) -> Case:
+        if not self.camera:
+            raise SourceError("this daemon has no camera; name an image file to capture")
+        frame = self.camera.grab()
+        return self.device.capture(images.encode(frame), who, frame=frame)
+
+    def status(self) -> dict[str, Any]:
+        device, learning = self.device, self.learner.busy
+        model, counts = device.model, device.cases.label_counts()
+        return {
+            "ready": bool(model),
+            "release": model.release.number if model and model.release else None,
+            "back_end": model and model.classifier.embedder.engine.name,
+            "classes": model.head.classes if model else [],
+            "source": self.config.source,
+            "cases": sum(counts.values()),
+            "labels": {label: count for label, count in counts.items() if label},
+            "learning": {"busy": learning, "tuned": bool(model and model.tuned), "outcome": self.learner.outcome},
+            "fleet": self.fleet and self._fleet_status(self.fleet),
+            "problems": list(self.problems.current.values()),
+        }
+
+    def _fleet_status(self, fleet: FleetClient) -> dict[str, Any]:
+        outbox, groups, size = self.device.outbox, self.device.groups, self.config.privacy.group_size
+        return {
+            "device": fleet.name,
+            "link": fleet.link.problem or "connected",
+            "sealed_groups": len(groups),
+            "patients_needed": {label: max(0, size - len(own[0])) for label, own in waiting(groups.kin()).items()},
+            "update": outbox.sequence,
+            "outbox_bytes": len(outbox.payload or b""),
+            "refusal": outbox.refusal,
+        }
+
+
+def run(config: Config, stop: threading.Event) -> None:
+    busy = f"another daemon is using {config.state}; give this one its own --state"
+    with locked(config.state / "lock", busy), closing(open_database(config.state)) as db:
+        daemon = Daemon(config, db)
+        server = Server(("127.0.0.1", config.port), create_app(daemon), numthreads=4, request_queue_size=64)
+        server.max_request_header_size = 65_536
+        try:
+            server.prepare()
+        except OSError as error:
+            raise ConfigError(f"port: cannot listen on {config.port}; is it in use?") from error
+        threads = [threading.Thread(target=loop, args=[stop], daemon=True) for loop in daemon.loops]
+        for thread in (*threads, threading.Thread(target=server.serve, daemon=True)):
+            thread.start()
+        state = "ready" if daemon.device.model else "waiting for the host's first release"
+        log.info("%s on http://127.0.0.1:%d, with state in %s", state, config.port, config.state)
+        stop.wait()
+        daemon.learner.request()
+        if daemon.fleet:
+            daemon.fleet.link.wake()
+        server.stop()
+        for thread in threads:
+            thread.join(10)

@@ -1,0 +1,207 @@
+"""The device's cases and its serving model, and what a clinician can do to them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.bundle import Bundle, HeadEntry, digest, pack_head, unpack_head
+from dermedge.config import Config
+from dermedge.errors import BundleError, ConfigError, InferenceError, LabelError, NotReadyError
+from dermedge.fleet.messages import Release
+from dermedge.inference import images
+from dermedge.inference.classifier import Classifier, Verdict
+from dermedge.learning.head import Head, Voter
+from dermedge.problems import Problems
+from dermedge.store.case import Case
+from dermedge.store.cases import CaseStore
+from dermedge.store.database import Database
+from dermedge.store.groups import GroupStore
+from dermedge.store.outbox import Outbox
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a verdict depends on. It is swapped whole, so no capture sees half of one."""
+
+    bundle: Bundle
+    release: Release | None  # None for a bundle from a file
+    classifier: Classifier  # with the bundle's head, or one tuned from it
+
+    @property
+    def head(self) -> Head:
+        return self.classifier.voter.head
+
+    @property
+    def tuned(self) -> bool:
+        return self.head is not self.bundle.head
+
+    def with_head(self, head: Head) -> "Model":
+        return replace(self, classifier=Classifier(self.classifier.embedder, Voter(self.bundle.space, head)))
+
+
+class Who(msgspec.Struct, forbid_unknown_fields=True):
+    """Whom a capture is of. None of this leaves the device."""
+
+    patient: str | None = None
+    lesion: str | None = None
+    next_patient: bool = False
+
+
+class Device:
+    def __init__(self, config: Config, db: Database, problems: Problems) -> None:
+        self.config, self.db = config, db
+        self.cases, self.groups, self.outbox = CaseStore(db), GroupStore(db), Outbox(db)
+        self.on_label: Callable[[bool], None] = lambda urgent: None
+        self.model = self._load(problems)
+
+    @property
+    def release(self) -> Release | None:
+        """The serving release, if the configured host signed it."""
+        return self.model.release if self.model and self.highest_release else None
+
+    @property
+    def highest_release(self) -> int:
+        """Release numbers count for one host key."""
+        fleet, stored = self.config.fleet, self._stored_release()
+        return stored.number if stored and (not fleet or fleet.host_key == self.db.get("release_key")) else 0
+
+    def capture(self, image: bytes, who: Who, file: str | None = None, frame: Array | None = None) -> Case:
+        """Classify and store an image file's bytes; `frame` spares decoding them.
+
+        If inference fails, the case is stored all the same, with no score.
+        """
+        model = self._require_model()
+        patient, lesion = _reference(who.patient), _reference(who.lesion)
+        try:
+            verdict, features = model.classifier.examine(images.decode(image) if frame is None else frame)
+        except InferenceError as error:
+            verdict, features = Verdict(f"error: {error}"), None
+        with self.db.transaction():
+            gap = self.config.privacy.examination_gap_seconds
+            case = self.cases.add(
+                image,
+                verdict=verdict,
+                release=model.release.number if model.release else None,
+                examination=self.cases.examination(patient, who.next_patient, gap),
+                file=file,
+                patient=patient,
+                lesion=lesion,
+            )
+            if features is not None:
+                self.cases.put_features(case.number, model.bundle.trunks, features)
+        return case
+
+    def label(
+        self,
+        number: int,
+        label: str | None,
+        new_class: bool = False,
+        patient: str | None = None,
+        lesion: str | None = None,
+    ) -> Case:
+        """Give, correct or (with None) remove a label. `patient` and `lesion` stay as they are unless given."""
+        with self.db.transaction():
+            old = self.cases.get(number)
+            label = None if label is None else self._class_name(label, new_class)
+            patient = old.patient if patient is None else _reference(patient)
+            case = self.cases.amend(number, label, patient, old.lesion if lesion is None else _reference(lesion))
+        if case != old:
+            self.on_label(old.label is not None)
+        return case
+
+    def erase(self, number: int) -> None:
+        """Remove a case from the disk and from the serving head at once, and from the fleet with the next update."""
+        with self.db.transaction():
+            case = self.cases.erase(number)
+            if case.label:
+                self.db.set(head=None, head_tensors=None)
+                self.model = self.model and self.model.with_head(self.model.bundle.head)
+        if case.label:
+            self.on_label(True)
+
+    def serve(self, model: Model, retractions: int) -> bool:
+        """Store and swap in a model, unless a label has been taken back since `retractions`."""
+        with self.db.transaction():
+            if retractions != self.cases.retractions:
+                return False
+            old = self.model
+            if model.release and self.config.fleet and (not old or old.bundle is not model.bundle):
+                self.db.set(release=msgspec.json.encode(model.release), release_key=self.config.fleet.host_key)
+                self.db.keep_bundles(model.release.manifest)
+                self.cases.keep_features(model.bundle.trunks)
+            self.db.set(head=None, head_tensors=None, head_retractions=retractions)
+            if model.tuned:
+                entry = pack_head(model.head, self._keep_head_tensors)
+                self.db.set(head=msgspec.json.encode(entry), head_of=_mark(model.bundle))
+        with self.db.transaction():  # an erasure may have slipped in after the commit
+            self.model = model if retractions == self.cases.retractions else model.with_head(model.bundle.head)
+        return True
+
+    @property
+    def head_is_stale(self) -> bool:
+        """Whether the serving head may rest on a label that has since been taken back."""
+        return self.db.get("head_retractions", 0) != self.cases.retractions
+
+    def _keep_head_tensors(self, data: bytes) -> str:
+        self.db.set(head_tensors=data)
+        return digest(data)
+
+    def _require_model(self) -> Model:
+        if not self.model:
+            raise NotReadyError("no model yet: the device is waiting for the host's first release")
+        return self.model
+
+    def _class_name(self, typed: str, new_class: bool) -> str:
+        typed = names.checked(typed)
+        own = [label for label in self.cases.label_counts() if label]
+        known = names.distinct([*own, *self._require_model().bundle.head.classes])
+        if (position := names.positions([typed], known)[0]) >= 0:
+            return known[position]
+        if not new_class:
+            raise LabelError(
+                f"{typed!r} is not a class ({', '.join(sorted(known))}); to add it, and to let its name go to the host,"
+                " repeat with --new-class"
+            )
+        if len(known) >= names.MAX_CLASSES:
+            raise LabelError(f"there are already {names.MAX_CLASSES} classes, the most allowed")
+        return typed
+
+    def _stored_release(self) -> Release | None:
+        stored = self.db.get("release")
+        return msgspec.json.decode(stored, type=Release) if stored else None
+
+    def _load(self, problems: Problems) -> Model | None:
+        """In a fleet, the installed release; else the configured bundle."""
+        config, release = self.config, self._stored_release()
+        # Read even if it will not serve: a wrong setting should not lie hidden until it is needed.
+        bundle = Bundle.read(config.model) if config.model else None
+        if release and (config.fleet or not bundle):
+            try:
+                return self._restore(self.db.bundle(release.manifest), release, problems)
+            except BundleError as error:
+                if not config.fleet:
+                    raise
+                problems.report("release", f"release {release.number} cannot serve, and is fetched again: {error}")
+        if not bundle and not config.fleet:
+            raise ConfigError("model: give a bundle with --model, or a [fleet] to get one from")
+        return self._restore(bundle, None, problems) if bundle else None
+
+    def _restore(self, bundle: Bundle, release: Release | None, problems: Problems) -> Model:
+        model = Model(bundle, release, Classifier.load(bundle, self.config.threads))
+        if (stored := self.db.get("head")) and self.db.get("head_of") == _mark(bundle):
+            entry, tensors = msgspec.json.decode(stored, type=HeadEntry), self.db.get("head_tensors")
+            if digest(tensors) == entry.tensors:
+                return model.with_head(unpack_head(entry, tensors, bundle.space))
+            problems.report("learning", "the tuned head is damaged, and is tuned again")
+        return model
+
+
+def _reference(text: str | None) -> str | None:
+    return names.checked(text, "a patient or lesion reference") if text and text.strip() else None
+
+
+def _mark(bundle: Bundle) -> str:
+    return digest(bundle.trunks.encode() + msgspec.json.encode(pack_head(bundle.head, digest)))

@@ -1,0 +1,1 @@
+"""The MQTT protocol between devices and their host."""

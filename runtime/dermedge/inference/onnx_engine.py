@@ -1,0 +1,38 @@
+"""The onnxruntime back end."""
+
+from collections.abc import Sequence
+
+import onnxruntime
+
+from dermedge.arrays import Array
+from dermedge.errors import BundleError, InferenceError
+
+onnxruntime.disable_telemetry_events()
+
+
+class OnnxEngine:
+    """Runs members' graphs on the CPU. Any number of threads may call it at once."""
+
+    name = "onnxruntime"
+
+    def __init__(self, graphs: Sequence[bytes], threads: int = 1) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # failures come as exceptions
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._sessions = [
+                onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+                for graph in graphs
+            ]
+        except Exception as error:  # onnxruntime's exceptions share no narrower base
+            raise BundleError(f"onnxruntime cannot load a graph: {error}") from error
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return [
+                session.run(["features"], {"frame": pixels[None]})[0][0]
+                for session, pixels in zip(self._sessions, inputs, strict=False)
+            ]
+        except Exception as error:
+            raise InferenceError(f"onnxruntime failed: {error}") from error

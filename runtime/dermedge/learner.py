@@ -1,0 +1,130 @@
+"""Background learning: tune the serving head, seal groups, fill the outbox, and take up releases.
+
+It reads a snapshot, computes without holding the store, and commits only if no label was taken back meanwhile.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from dermedge.contribution import refresh_outbox
+from dermedge.device import Device, Model
+from dermedge.errors import ImageError, InferenceError, UnknownCaseError
+from dermedge.fleet.messages import Release
+from dermedge.inference import images
+from dermedge.inference.classifier import Classifier
+from dermedge.learning.examples import Examples
+from dermedge.learning.head import Voter
+from dermedge.learning.replay import Tuner, remember
+from dermedge.problems import Problems
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 30
+
+
+class Learner:
+    def __init__(self, device: Device, problems: Problems) -> None:
+        self._device, self._problems = device, problems
+        self._work = threading.Lock()
+        self._changed = threading.Condition()
+        self._due = 0.0  # a first pass makes up for whatever a stop cut short
+        self.outcome: str | None = None
+        self.on_update: Callable[[], None] = lambda: None
+        device.on_label = lambda urgent: self.request(0 if urgent else device.config.learning.delay_seconds)
+
+    @property
+    def busy(self) -> bool:
+        with self._changed:
+            return self._due < math.inf or self._work.locked()
+
+    def request(self, delay: float = 0) -> None:
+        with self._changed:
+            self._due = min(self._due, time.monotonic() + delay)
+            self._changed.notify()
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            with self._changed:
+                if (wait := self._due - time.monotonic()) > 0:
+                    self._changed.wait(min(wait, 3600))
+                    continue
+            with self._problems.watch("learning"):
+                self.learn()
+
+    def learn(self) -> None:
+        with self._work:
+            with self._changed:
+                self._due = math.inf
+            try:
+                if model := self._device.model:
+                    self._adopt(model)
+            except Exception:
+                self.request(RETRY_SECONDS)
+                raise
+
+    def install(self, release: Release) -> None:
+        """Verify, self-test and tune a downloaded release while the old model serves, then swap it in."""
+        with self._work:
+            bundle, old = self._device.db.bundle(release.manifest), self._device.model
+            if old and old.bundle.members == bundle.members:
+                bundle = replace(bundle, members=old.bundle.members)
+                classifier = Classifier(old.classifier.embedder, Voter(bundle.space, bundle.head))
+            else:
+                classifier = Classifier.load(bundle, self._device.config.threads)
+            self._adopt(Model(bundle, release, classifier))
+            log.info("serving release %d", release.number)
+
+    def _adopt(self, model: Model) -> None:
+        device = self._device
+        previous = device.model.head.classes if device.model else ()
+        self._embed_missing(model)
+        while not device.serve(*self._tune(model, previous)):
+            pass
+        if device.config.fleet:
+            device.groups.seal(device.config.privacy.group_size)
+            self._embed_missing(model)  # for labels that came while tuning, and may have just been sealed
+            if refresh_outbox(device, model):
+                self.on_update()
+
+    def _tune(self, model: Model, previous: tuple[str, ...]) -> tuple[Model, int]:
+        device = self._device
+        with device.db.transaction():
+            retractions = device.cases.retractions
+            memory, held_back = self._examples(model, held_back=False), self._examples(model, held_back=True)
+            serving = device.model
+            fresh = device.head_is_stale or not serving or serving.bundle is not model.bundle
+        if not memory.labels:
+            self.outcome = None
+            return model.with_head(model.bundle.head), retractions
+        tuner = Tuner(model.bundle.space, model.bundle.head, memory)
+        current = tuner.restart(previous) if fresh else model.head
+        better = tuner.improve(current, held_back)
+        self.outcome = (
+            f"tuned on {len(memory.labels)} cases, checked on {len(held_back.labels)} held back"
+            if better
+            else "kept the serving head: a tuned one was worse on held-back cases or on the old classes"
+        )
+        log.info("%s", self.outcome)
+        return model.with_head(better or current), retractions
+
+    def _examples(self, model: Model, held_back: bool) -> Examples:
+        cases, trunks = self._device.cases, model.bundle.trunks
+        labels = dict(labelled := cases.labelled(trunks, held_back))
+        numbers = remember(labelled, self._device.config.learning.memory)
+        features = cases.features(numbers, trunks, model.bundle.head.means.shape[1])
+        return Examples(features, [labels[number] for number in numbers])
+
+    def _embed_missing(self, model: Model) -> None:
+        """Features for labelled cases that were captured under other trunks, or while inference was failing."""
+        cases, trunks = self._device.cases, model.bundle.trunks
+        for number in cases.lacking_features(trunks):
+            try:
+                cases.put_features(number, trunks, model.classifier.embedder.embed(images.decode(cases.image(number))))
+            except UnknownCaseError:
+                pass  # erased meanwhile
+            except (ImageError, InferenceError) as error:
+                log.warning("case %d is left out of learning: %s", number, error)

@@ -1,0 +1,1 @@
+"""Heads and how they learn. Everything here takes values and returns values: no I/O."""

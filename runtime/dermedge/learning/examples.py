@@ -1,0 +1,57 @@
+"""Labelled features, and how well a head does on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.learning.fitting import Space
+from dermedge.learning.head import Head, Voter
+
+ANCHORS = 400  # for each class
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Array
+    labels: Sequence[str]
+
+    def of(self, classes: Sequence[str]) -> tuple[Array, Array]:
+        """The features of the examples that belong to these classes, and their class positions."""
+        labels = np.array(names.positions(self.labels, classes), dtype=int)
+        return self.features[labels >= 0], labels[labels >= 0]
+
+
+def balanced_shares(labels: Array) -> Array:
+    """Weights that sum to 1 and give each class the same say."""
+    shares = 1 / np.bincount(labels)[labels]
+    return shares / shares.sum()
+
+
+def balanced_accuracy(space: Space, head: Head, examples: Examples) -> float:
+    """Mean recall over the examples' classes; one that the head lacks scores 0."""
+    classes = names.distinct([*head.classes, *examples.labels])
+    features, labels = examples.of(classes)
+    return float(balanced_shares(labels) @ (Voter(space, head).logits(features).argmax(axis=1) == labels))
+
+
+def lost_recall(space: Space, head: Head, old: Head) -> Array:
+    """For each class of `old`, how much worse `head` tells it from the others of `old`.
+
+    It is measured on anchors: features drawn from the statistics of `old`, which are nobody's own. Members are scored
+    one by one, since anchors lack the errors that real images give all members at once.
+    """
+    rng = np.random.default_rng(0)
+    origin = old.means[0]
+    scattered = origin + np.hstack([whitening.scatter(ANCHORS, rng) for whitening in space])
+
+    def recalls(own: Head) -> Array:
+        voter, columns = Voter(space, own), np.array(names.positions(old.classes, own.classes))
+        shifts = np.array(voter.member_logits(scattered)) - np.array(voter.member_logits(origin))[:, None]
+        centres = np.array(voter.member_logits(old.means))[..., columns] - np.where(columns < 0, np.inf, 0)
+        shifts = shifts[..., columns]
+        return np.array([((centres[:, [row]] + shifts).argmax(axis=-1) == row).mean() for row in range(len(columns))])
+
+    return recalls(old) - recalls(head)

@@ -1,0 +1,72 @@
+"""A head: classes, their statistics, and the weights that turn every member's features into a vote."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.learning.fitting import Points, Space, fit, members, softmax
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    sharpness: Annotated[float, msgspec.Meta(gt=0, le=1000)] = 1.0  # multiplies logits: 1 / temperature
+    refer_from: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # probability outside the benign classes
+
+
+@dataclass(frozen=True)
+class Head:
+    classes: tuple[str, ...]
+    counts: Array  # (classes,), in patients or lesions
+    means: Array  # (classes, features)
+    weights: Array  # (classes, features + members), in whitened coordinates
+    benign: tuple[str, ...]
+    fast: Calibration
+    ensemble: Calibration
+
+    @property
+    def clouds(self) -> Points:
+        """All that the head was trained on, as far as class statistics can replay it."""
+        return Points.clouds(self.means, np.arange(len(self.classes)), self.counts)
+
+    @property
+    def referred(self) -> Array:
+        """For each class, whether it counts toward referral: all do that nobody has marked benign."""
+        return np.array(names.positions(self.classes, self.benign)) < 0
+
+    def correction(self, space: Space) -> Array:
+        """What the weights know beyond the statistics head, the one fitted on counts and means alone."""
+        return self.weights - fit(space, self.clouds)
+
+    def refitted(self, classes: tuple[str, ...], points: Points, weights: Array) -> "Head":
+        merged = points.merged()
+        means = merged.features.astype(np.float32)
+        return replace(self, classes=classes, counts=merged.counts, means=means, weights=weights.astype(np.float32))
+
+
+class Voter:
+    """A head made ready to score features, of all members or of the first alone."""
+
+    def __init__(self, space: Space, head: Head, fast: bool = False) -> None:
+        self.head = head
+        self.calibration = head.fast if fast else head.ensemble
+        self._referred = head.referred
+        self._members = [
+            (features, whitening.centre, *whitening.fold(head.weights[:, weights]))
+            for whitening, features, weights in members(space[:1] if fast else space)
+        ]
+
+    def member_logits(self, features: Array) -> list[Array]:
+        return [(features[..., columns] - centre) @ matrix + bias for columns, centre, matrix, bias in self._members]
+
+    def logits(self, features: Array) -> Array:
+        return np.add.reduce(self.member_logits(features), dtype=np.float64) / len(self._members)
+
+    def probabilities(self, features: Array) -> Array:
+        return softmax(self.logits(features) * self.calibration.sharpness)
+
+    def refer(self, probabilities: Array) -> Array:
+        risky = probabilities @ self._referred >= self.calibration.refer_from
+        return risky | self._referred[probabilities.argmax(axis=-1)]

@@ -1,0 +1,174 @@
+"""Cases with their images, features and labels.
+
+Taking back a label, by correcting or erasing it, dissolves the case's sealed group and empties the outbox in the
+same transaction.
+"""
+
+import json
+import time
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.bundle import digest
+from dermedge.errors import UnknownCaseError
+from dermedge.learning.groups import is_held_back
+from dermedge.store.case import Case
+from dermedge.store.database import Database
+from dermedge.store.groups import GroupStore
+from dermedge.store.outbox import Outbox
+
+_SELECT = f"SELECT {', '.join(Case.__struct_fields__)} FROM cases"
+
+
+def open_database(state: Path) -> Database:
+    return Database(state / "device.sqlite", Path(__file__).with_name("schemas"))
+
+
+def fingerprint(image: bytes) -> str:
+    return digest(image)[:16]
+
+
+class CaseStore:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def examination(self, patient: str | None, fresh: bool, gap: float) -> int:
+        """The examination that a capture belongs to: the open one, unless something says that the patient changed."""
+        db, now = self._db, time.time()
+        with db.transaction():
+            number = db.get("examination", 0)
+            recent = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100"
+            named = {names.identity(name) for own, name in db.query(recent) if name and own == number}
+            other = patient and named and names.identity(patient) not in named
+            if fresh or other or not number or now - db.get("captured_at", now) >= gap:
+                number += 1
+            db.set(examination=number, captured_at=now)
+            return number
+
+    def add(
+        self,
+        image: bytes,
+        *,
+        verdict: object,
+        release: int | None,
+        examination: int,
+        file: str | None = None,
+        patient: str | None = None,
+        lesion: str | None = None,
+    ) -> Case:
+        mark = fingerprint(image)
+        with self._db.transaction():
+            number = self._db.insert(
+                "cases",
+                captured_at=_now(),
+                file=file,
+                examination=examination,
+                patient=patient,
+                lesion=lesion,
+                verdict=msgspec.json.encode(verdict).decode(),
+                release=release,
+                held_back=_held_back(patient, lesion, mark),
+                fingerprint=mark,
+            )
+            self._db.insert("images", number=number, data=image)
+            return self.get(number)
+
+    def get(self, number: int) -> Case:
+        for case in self._select("WHERE number = ?", number if abs(number) < 2**63 else 0):
+            return case
+        raise UnknownCaseError(f"there is no case {number}")
+
+    def newest(self, limit: int, before: int = 2**62, unlabelled: bool = False) -> list[Case]:
+        only = "AND label IS NULL" if unlabelled else ""
+        return self._select(f"WHERE number < ? {only} ORDER BY number DESC LIMIT ?", before, limit)
+
+    def has_image(self, image: bytes) -> bool:
+        return self._db.one("SELECT 1 FROM cases WHERE fingerprint = ?", fingerprint(image)) is not None
+
+    def image(self, number: int) -> bytes:
+        with self._db.transaction():
+            return self._db.one("SELECT data FROM images WHERE number = ?", self.get(number).number)
+
+    def amend(self, number: int, label: str | None, patient: str | None, lesion: str | None) -> Case:
+        with self._db.transaction():
+            case = self.get(number)
+            if (label, patient, lesion) != (case.label, case.patient, case.lesion):
+                self._retract(case)
+                mark = self._db.one("SELECT fingerprint FROM cases WHERE number = ?", number)
+                when = case.labelled_at if label == case.label else _now() if label else None
+                self._db.query(
+                    "UPDATE cases SET (label, labelled_at, patient, lesion, held_back) = (?,?,?,?,?) WHERE number = ?",
+                    *(label, when, patient, lesion, _held_back(patient, lesion, mark), number),
+                )
+            return self.get(number)
+
+    def erase(self, number: int) -> Case:
+        with self._db.transaction():
+            self._retract(case := self.get(number))
+            self._db.query("DELETE FROM cases WHERE number = ?", number)
+            return case
+
+    @property
+    def retractions(self) -> int:
+        """Rises whenever a label is taken back: what was learned under a lower number may rest on that label."""
+        return self._db.get("retractions", 0)
+
+    def label_counts(self) -> dict[str | None, int]:
+        return dict(self._db.query("SELECT label, count(*) FROM cases GROUP BY label"))
+
+    def labelled(self, trunks: str, held_back: bool) -> list[tuple[int, str]]:
+        """Number and label of the cases that have both a label and features."""
+        sql = "SELECT number, label FROM cases JOIN features USING (number) WHERE label IS NOT NULL AND trunks = ?"
+        return self._db.query(f"{sql} AND held_back = ?", trunks, held_back)
+
+    def lacking_features(self, trunks: str) -> list[int]:
+        known = "SELECT number FROM features WHERE trunks = ?"
+        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND number NOT IN ({known})"
+        return [number for (number,) in self._db.query(sql, trunks)]
+
+    def put_features(self, number: int, trunks: str, features: Array) -> None:
+        """Does nothing if the case has been erased meanwhile."""
+        sql = "INSERT OR REPLACE INTO features SELECT number, ?, ? FROM cases WHERE number = ?"
+        self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)
+
+    def features(self, numbers: Sequence[int], trunks: str, width: int) -> Array:
+        rows = np.empty((len(numbers), width), np.float32)
+        for row, number in zip(rows, numbers, strict=True):
+            data = self._db.one("SELECT data FROM features WHERE number = ? AND trunks = ?", number, trunks)
+            row[:] = np.frombuffer(data, "<f2")
+        return rows
+
+    def keep_features(self, trunks: str) -> None:
+        with self._db.transaction():
+            for table in ("features", "group_means"):
+                self._db.query(f"DELETE FROM {table} WHERE trunks != ?", trunks)
+
+    def _retract(self, case: Case) -> None:
+        if case.label:
+            self._db.increment("retractions")
+        if case.sealed_group:
+            GroupStore(self._db).dissolve(case.sealed_group)
+            Outbox(self._db).clear()
+
+    def _select(self, clause: str, *values: object) -> list[Case]:
+        rows = (
+            dict(zip(Case.__struct_fields__, row, strict=True))
+            for row in self._db.query(f"{_SELECT} {clause}", *values)
+        )
+        return [
+            Case(**{**row, "verdict": json.loads(row["verdict"]), "held_back": bool(row["held_back"])}) for row in rows
+        ]
+
+
+def _held_back(patient: str | None, lesion: str | None, mark: str) -> bool:
+    return is_held_back(f"patient_id={patient}" if patient else f"lesion_id={lesion}" if lesion else mark)
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

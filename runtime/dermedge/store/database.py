@@ -1,0 +1,125 @@
+"""A SQLite file with a schema version, as the device and the host both keep one."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dermedge.bundle import Bundle, Manifest, digest
+from dermedge.errors import BundleError, StoreError
+
+
+class Database:
+    """`schemas` holds 1.sql, 2.sql, ...: each takes the file from the version before it to its own.
+
+    Every schema has a `state` table of named values and a `parts` table of bundle parts.
+    """
+
+    def __init__(self, path: Path, schemas: Path) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)
+        with self._guard():
+            self._connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+            # Unlike a write-ahead log, an emptied journal keeps no copy of what was erased.
+            for pragma in ("journal_mode=TRUNCATE", "synchronous=FULL", "secure_delete=ON", "foreign_keys=ON"):
+                self._connection.execute(f"PRAGMA {pragma}")
+        self._migrate(schemas)
+
+    def _migrate(self, schemas: Path) -> None:
+        latest = len(list(schemas.glob("*.sql")))
+        with self.transaction():
+            version = self.one("PRAGMA user_version")
+            if version > latest:
+                raise StoreError(
+                    f"{self.path} has schema {version}, and this dermedge reads up to {latest}: upgrade it"
+                )
+            for number in range(version + 1, latest + 1):
+                for statement in (schemas / f"{number}.sql").read_text(encoding="utf-8").split(";\n"):
+                    self.query(statement)
+                self.query(f"PRAGMA user_version = {number}")
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except sqlite3.Error as error:
+                raise StoreError(f"{self.path}: {error}") from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All or nothing, and on disk when it ends. An inner one is part of the outer."""
+        with self._guard():
+            if self._connection.in_transaction:
+                yield
+            else:
+                self._connection.execute("BEGIN IMMEDIATE")
+                with self._connection:
+                    yield
+
+    def query(self, sql: str, *values: object) -> list[Any]:
+        with self._guard():
+            return self._connection.execute(sql, values).fetchall()
+
+    def one(self, sql: str, *values: object) -> Any:
+        """The first column of the first row, or None."""
+        return next((row[0] for row in self.query(sql, *values)), None)
+
+    def insert(self, table: str, **columns: object) -> int:
+        with self._guard():
+            marks = ", ".join("?" * len(columns))
+            self.query(f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values())
+            return self.one("SELECT last_insert_rowid()")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.one("SELECT value FROM state WHERE name = ?", name)
+        return default if value is None else value
+
+    def set(self, **values: object) -> None:
+        with self.transaction():
+            for name, value in values.items():
+                self.insert("state", name=name, value=value)
+
+    def increment(self, name: str) -> int:
+        with self.transaction():
+            self.set(**{name: (value := self.get(name, 0) + 1)})
+            return value
+
+    def part(self, name: str) -> bytes | None:
+        return self.one("SELECT data FROM parts WHERE digest = ?", name)
+
+    def put_parts(self, parts: Mapping[str, bytes]) -> None:
+        with self.transaction():
+            for name, data in parts.items():
+                if self.part(name) != data:
+                    self.insert("parts", digest=name, data=data)
+
+    def put_bundle(self, bundle: Bundle) -> str:
+        """Store a bundle, and return its manifest's hash."""
+        manifest, parts = bundle.pack()
+        self.put_parts({**parts, (name := digest(manifest)): manifest})
+        return name
+
+    def bundle(self, manifest: str) -> Bundle:
+        with self.transaction():
+            data = self.part(manifest)
+            if data is None or digest(data) != manifest:
+                raise BundleError(f"the stored manifest {manifest[:12]} is missing or altered")
+            return Bundle.unpack(data, self.part)
+
+    def keep_bundles(self, *manifests: str) -> None:
+        """Delete every part that these bundles do not need."""
+        with self.transaction():
+            needed = {part for name in manifests for part in (name, *Manifest.parse(self.part(name) or b"").parts)}
+            for (name,) in self.query("SELECT digest FROM parts"):
+                if name not in needed:
+                    self.query("DELETE FROM parts WHERE digest = ?", name)
+
+    def close(self) -> None:
+        with self._guard():
+            self._connection.close()

@@ -1,0 +1,75 @@
+"""Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dermedge.arrays import Array
+from dermedge.learning import groups
+from dermedge.store.database import Database
+
+
+class GroupStore:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    @property
+    def revision(self) -> int:
+        """Rises with every group that is sealed or dissolved."""
+        return self._db.get("group_revision", 0)
+
+    @property
+    def withdrawals(self) -> int:
+        return self._db.get("withdrawals", 0)
+
+    def __len__(self) -> int:
+        return self._db.one("SELECT count(*) FROM sealed_groups")
+
+    def kin(self) -> list[groups.Kin]:
+        sql = """SELECT number, patient, lesion, examination, fingerprint,
+                        CASE WHEN sealed_group IS NULL AND NOT held_back THEN label END,
+                        fingerprint IN sent_images
+                 FROM cases ORDER BY number"""
+        return [groups.Kin(*row) for row in self._db.query(sql)]
+
+    def seal(self, size: int) -> None:
+        db = self._db
+        with db.transaction():
+            for group in groups.seal(self.kin(), size):
+                number = db.insert("sealed_groups", label=group.label, patients=len(group.patients))
+                for cases in group.patients:
+                    share = 1 / (len(group.patients) * len(cases))
+                    for case in cases:
+                        db.query("UPDATE cases SET sealed_group = ?, share = ? WHERE number = ?", number, share, case)
+                db.query(
+                    "INSERT OR IGNORE INTO sent_images SELECT fingerprint FROM cases WHERE sealed_group = ?", number
+                )
+                db.increment("group_revision")
+
+    def dissolve(self, number: int) -> None:
+        with self._db.transaction():
+            self._db.query("DELETE FROM sealed_groups WHERE number = ?", number)
+            self._db.increment("group_revision")
+            self._db.increment("withdrawals")
+
+    def means(self, trunks: str) -> Iterator[tuple[str, int, Array]]:
+        """Label, patients and mean of each group, newest first.
+
+        A group is passed over if any of its cases lacks features: the mean of the rest would reveal that case.
+        """
+        for number, label, patients in self._db.query("SELECT * FROM sealed_groups ORDER BY number DESC"):
+            data = self._db.one("SELECT data FROM group_means WHERE number = ? AND trunks = ?", number, trunks)
+            if data := data or self._compute_mean(number, trunks):
+                yield label, patients, np.frombuffer(data, "<f4")
+
+    def _compute_mean(self, number: int, trunks: str) -> bytes | None:
+        sql = """SELECT share, data FROM cases LEFT JOIN features ON features.number = cases.number AND trunks = ?
+                 WHERE sealed_group = ?"""
+        with self._db.transaction():
+            rows = self._db.query(sql, trunks, number)
+            if not rows or any(data is None for _, data in rows):
+                return None
+            terms = [share * np.frombuffer(data, "<f2").astype(np.float64) for share, data in rows]
+            mean = np.add.reduce(terms).astype("<f4").tobytes()
+            self._db.insert("group_means", number=number, trunks=trunks, data=mean)
+            return mean
