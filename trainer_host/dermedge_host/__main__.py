@@ -1,0 +1,3 @@
+from dermedge_host.cli import main
+
+main()

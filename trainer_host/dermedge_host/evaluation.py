@@ -1,0 +1,50 @@
+"""Scoring a bundle through the very code that a device runs."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from dermedge import Classifier, names
+from dermedge.tables import table
+from dermedge_host import data
+from dermedge_host.metrics import Scores, score
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
+    """Images of a class that the bundle lacks count as wrong."""
+    known = classifier.classes
+    classes = names.distinct([*known, *sorted(sample.label for sample in samples)])
+    if unknown := classes[len(known) :]:
+        log.warning("the bundle has no class %s; those images count as wrong", ", ".join(unknown))
+    probabilities, refer = np.zeros((len(samples), len(classes))), np.zeros(len(samples), bool)
+    for row, verdict in enumerate(data.each_frame(samples, lambda _, frame: classifier.classify(frame), "Classifying")):
+        if verdict.probabilities:
+            probabilities[row, : len(known)], refer[row] = list(verdict.probabilities.values()), verdict.refer
+    labels = np.array(names.positions((sample.label for sample in samples), classes))
+    referred = np.array(names.positions(classes, classifier.voter.head.benign)) < 0
+    return score(classes, labels, probabilities, refer, referred)
+
+
+def describe(scores: Scores) -> str:
+    summary = [
+        ("images", scores.images),
+        ("with no answer", scores.declined),
+        ("accuracy", scores.accuracy),
+        ("balanced accuracy", scores.balanced_accuracy),
+        ("macro AUC", scores.macro_auc),
+        ("calibration error", scores.calibration_error),
+        ("refer: sensitivity", scores.refer_sensitivity),
+        ("refer: specificity", scores.refer_specificity),
+    ]
+    per_class = [(name, own.precision, own.recall, own.f1, own.images) for name, own in scores.per_class.items()]
+    confusion = [(name, *row) for name, row in zip(scores.classes, scores.confusion_matrix, strict=True)]
+    return "\n\n".join(
+        [
+            table(summary),
+            table([("class", "precision", "recall", "F1", "images"), *per_class]),
+            table([("true \\ predicted", *scores.classes), *confusion]),
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Whole fleets on one machine: a real broker, a real host and real daemons."""

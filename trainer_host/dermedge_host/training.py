@@ -1,0 +1,100 @@
+"""From labelled images to a bundle, with frozen trunks."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dermedge import names
+from dermedge.arrays import Array
+from dermedge.bundle import Bundle
+from dermedge.inference.embedder import Embedder
+from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge.learning.fitting import Points
+from dermedge.learning.groups import is_held_back
+from dermedge.learning.head import Head, Voter
+from dermedge_host import data, depth, heads, trunks
+from dermedge_host.calibration import calibrate
+from dermedge_host.errors import DataError
+from dermedge_host.progress import progress
+
+log = logging.getLogger(__name__)
+
+ISIC_BENIGN = ("NV", "BKL", "DF", "VASC")
+MIN_FAMILIES = 2  # for each class: cross-validation needs two, and the mean of one would be that lesion's embedding
+VIEWS_A_CLASS = 1500  # small classes get up to 8 turned and mirrored views of each image, large ones 2
+
+
+def train(
+    samples: Sequence[data.Sample], weights: Path | None = None, benign: Sequence[str] | None = None
+) -> tuple[Bundle, list[data.Sample]]:
+    """The bundle, and the held-back samples, which took no part in it."""
+    classes = sorted({sample.label for sample in samples}, key=names.identity)
+    if unknown := [name for name in benign or () if names.positions([name], classes) == [-1]]:
+        raise DataError(f"--benign names {unknown[0]!r}, but the classes are {', '.join(classes)}")
+    samples = sorted(samples, key=lambda sample: sample.image)
+    labels, families = np.array(names.positions((s.label for s in samples), classes)), np.array(data.kin(samples))
+    held = _hold_back(classes, labels, families)
+    validation = [sample for sample, back in zip(samples, held, strict=True) if back]
+    samples = [sample for sample, back in zip(samples, held, strict=True) if not back]
+    labels, families = labels[~held], families[~held]
+
+    model = trunks.load_pretrained(weights)
+    members = tuple(trunks.make_member(model, *shape) for shape in depth.choose(model, samples, labels, families))
+    log.info("members: %s", ", ".join(f"{member.depth} at {member.size} px" for member in members))
+    embedder = Embedder(members, OnnxEngine([member.graph for member in members]))
+    list(data.each_frame(validation, lambda *_: None, "Checking held-back images"))
+    points, images = _embed(embedder, samples, labels, families)
+    widths = [len(member.test_output) for member in members]
+    space, head = heads.fit_head(points, widths, classes, ISIC_BENIGN if benign is None else benign)
+    if head.referred.all():
+        log.warning("no class is marked benign, so every verdict will say 'refer'; name them with --benign")
+    return Bundle(members, space, _calibrated(head, points, images, widths, families)), validation
+
+
+def _hold_back(classes: Sequence[str], labels: Array, families: Array) -> Array:
+    if len(classes) < 2:
+        raise DataError(f"training needs at least two classes, and the data has only {classes[0]!r}")
+    held = np.array([is_held_back(family) for family in families])
+    for label, name in enumerate(classes):
+        own = labels == label
+        if len(set(families[own])) < MIN_FAMILIES:
+            raise DataError(f"the class {name!r} has only one lesion or patient; add another, or leave the class out")
+        if len(set(families[own & ~held])) < MIN_FAMILIES:
+            held &= ~np.isin(families, families[own])
+    return held
+
+
+def _embed(embedder: Embedder, samples: Sequence[data.Sample], labels: Array, families: Array) -> tuple[Points, Array]:
+    """A point for each view, and the image that each is of. A lesion or patient counts once, as in an update."""
+    views = np.clip(VIEWS_A_CLASS // np.bincount(labels)[labels], 2, 8)
+
+    def embed(position: int, frame: Array) -> list[Array]:
+        turns = [np.rot90(side, quarter) for quarter in (0, 2, 1, 3) for side in (frame, frame[:, ::-1])]
+        others = np.random.default_rng(position).permutation(7)[: views[position] - 1] + 1
+        return [embedder.embed(turns[view]) for view in (0, *others)]
+
+    features = np.array([row for rows in data.each_frame(samples, embed, "Extracting features") for row in rows])
+    sizes = Counter(pairs := list(zip(families, labels, strict=True)))
+    counts = 1 / (views * [sizes[pair] for pair in pairs])
+    images = np.repeat(np.arange(len(samples)), views)
+    return Points.cases(features, labels[images], counts[images]), images
+
+
+def _calibrated(head: Head, points: Points, images: Array, widths: Sequence[int], families: Array) -> Head:
+    """Calibrate on out-of-fold logits: there are ten times as many of them as held-back images."""
+    plain = np.unique(images, return_index=True)[1]
+    labels = points.labels[plain]
+    logits = np.full((2, len(labels), len(head.classes)), -30.0)
+    for fold in progress(heads.folds(labels, families), "Calibrating", heads.FOLDS, "fold"):
+        rest = ~fold[images]
+        present, renumbered = np.unique(points.labels[rest], return_inverse=True)
+        others = Points.cases(points.features[rest], renumbered, points.counts[rest])
+        space, trial = heads.fit_head(others, widths, [head.classes[label] for label in present], head.benign)
+        for table, fast in zip(logits, (True, False), strict=True):
+            table[np.ix_(fold, present)] = Voter(space, trial, fast).logits(points.features[plain[fold]])
+    fast_one, ensemble = (calibrate(table, labels, head.referred) for table in logits)
+    return replace(head, fast=fast_one, ensemble=ensemble)
