@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
@@ -47,6 +47,7 @@ class FleetConfig(BrokerConfig, kw_only=True):
 class LearningConfig(Section):
     memory: Annotated[int, Meta(ge=10, le=20_000)] = 1000
     delay_seconds: Seconds = 10
+    pause_above_celsius: Annotated[float, Meta(ge=30, le=150)] = 75
 
 
 class PrivacyConfig(Section):
@@ -66,6 +67,7 @@ class Config(Section):
     state: Path = field(default_factory=lambda: default_state("dermedge"))
     port: Annotated[int, Meta(ge=1, le=65_535)] = DEFAULT_PORT
     threads: Annotated[int, Meta(ge=1, le=64)] = 1
+    back_end: Literal["auto", "onnxruntime"] = "auto"
     learning: LearningConfig = field(default_factory=LearningConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     fleet: FleetConfig | None = None

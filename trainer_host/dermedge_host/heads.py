@@ -13,7 +13,7 @@ from dermedge.learning.whitening import Whitening
 
 FOLDS = 4
 MAX_RANK = 256
-PATIENTS_AN_AXIS = 4  # with fewer, the axes of the covariance would start to span single patients
+PATIENTS_AN_AXIS = 3  # with fewer, the axes of the covariance would start to span single patients
 
 
 def folds(labels: Array, families: Array) -> Iterator[Array]:

@@ -13,7 +13,7 @@ import numpy as np
 from dermedge.arrays import Array
 from dermedge.learning.whitening import Whitening
 
-PENALTY = 0.4  # on the squared weights, against a mean loss
+PENALTY = 0.6  # on the squared weights, against a mean loss
 MAX_STEPS = 200
 TOLERANCE = 1e-3  # of the first gradient's length
 

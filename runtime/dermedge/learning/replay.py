@@ -15,7 +15,7 @@ from dermedge.learning.examples import Examples, balanced_accuracy, lost_recall
 from dermedge.learning.fitting import Points, Space, fit
 from dermedge.learning.head import Head
 
-CAUTIOUS = 0.3  # the weight of a case in the second try
+STRENGTHS = (1, 0.3, 0.1)  # the weight of a case, in each try
 # Anchors come from another clinic's statistics, so any real adaptation moves their recall a little.
 MEAN_RECALL_SLACK = 0.02
 CLASS_RECALL_SLACK = 0.10
@@ -58,8 +58,7 @@ class Tuner:
 
     def _candidates(self, serving: Head) -> Iterator[Head]:
         if self._memory.labels:
-            yield self._tune(self._local, 1)
-            yield self._tune(self._local, CAUTIOUS)
+            yield from (self._tune(self._local, strength) for strength in STRENGTHS)
         if -1 in names.positions(self._local, serving.classes):
             yield self._tune(self._local, 0)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dermedge.arrays import Array
 
-SHRINKAGE = 0.5  # how far the measured covariance is pulled toward the identity
+SHRINKAGE = 0.45  # how far the measured covariance is pulled toward the identity
 BIAS_INPUT = 4.0  # a constant last coordinate; a large one lets the bias escape most of the weight penalty
 
 

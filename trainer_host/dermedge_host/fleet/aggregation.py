@@ -4,7 +4,9 @@ Class sums add exactly, and give the statistics head. On top of it goes the coun
 weights know beyond its own sums; the host's base is one such party.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +17,8 @@ from dermedge.bundle import Bundle
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import Points, fit
 from dermedge.learning.head import Head
+
+CLOUDS_A_CLASS = 16  # each device's mean is a cloud of its own, which shows how clinics differ; more devices share
 
 
 class Aggregator:
@@ -29,33 +33,28 @@ class Aggregator:
         """Classes outside the base count only if `approved`, weights only if they started from `weights_from` on."""
         base = self.base.head
         classes = names.distinct([*base.classes, *approved])[: names.MAX_CLASSES]
-        added = len(classes) - len(base.classes)
-        counts = np.pad(base.counts, (0, added))
-        sums = np.pad(base.means * base.counts[:, None], ((0, added), (0, 0)))
-        correction = np.pad(self._base_correction, ((0, added), (0, 0)))
-        contributed = False
-        for update in updates:
-            if update.trunks != self.base.trunks:
-                continue
+        correction = np.pad(self._base_correction, ((0, len(classes) - len(base.classes)), (0, 0)))
+        counts: Counter[tuple[int, int]] = Counter()  # by class and cloud
+        sums: dict[tuple[int, int], Array] = {}
+        for number, update in enumerate(update for update in updates if update.trunks == self.base.trunks):
             tuned_on = 0
-            for position, (label, (count, mean)) in zip(
-                names.positions(update.sums, classes), update.sums.items(), strict=True
-            ):
-                if position >= 0:
-                    contributed = True
-                    counts[position] += count
-                    sums[position] += count * mean.astype(np.float64)
-                    tuned_on += count * (names.positions([label], update.weights) != [-1])
+            for position, label in _known(update.sums, classes):
+                (count, mean), key = update.sums[label], (position, number % CLOUDS_A_CLASS)
+                counts[key] += count
+                sums[key] = sums.get(key, 0) + count * mean.astype(np.float64)
+                tuned_on += count if names.positions([label], update.weights) != [-1] else 0
             if update.started_from >= weights_from:
-                for position, row in zip(
-                    names.positions(update.weights, classes), update.weights.values(), strict=True
-                ):
-                    if position >= 0:
-                        correction[position] += tuned_on * row.astype(np.float64)
-        if not contributed:
+                for position, label in _known(update.weights, classes):
+                    correction[position] += tuned_on * update.weights[label].astype(np.float64)
+        if not counts:
             return base
-        present = np.flatnonzero(counts)
-        means = (sums[present] / counts[present, None]).astype(np.float32)
-        points = Points.clouds(means, np.arange(len(present)), counts[present])
-        weights = fit(self.base.space, points) + correction[present] / counts.sum()
+        means = np.array([sums[key] / count for key, count in counts.items()], np.float32)
+        points = base.clouds + Points.clouds(means, np.array([key[0] for key in counts]), np.array([*counts.values()]))
+        present, labels = np.unique(points.labels, return_inverse=True)
+        points = replace(points, labels=labels)
+        weights = fit(self.base.space, points) + correction[present] / points.counts.sum()
         return base.refitted(tuple(classes[position] for position in present), points, weights)
+
+
+def _known(labels: Collection[str], classes: Sequence[str]) -> list[tuple[int, str]]:
+    return [pair for pair in zip(names.positions(labels, classes), labels, strict=True) if pair[0] >= 0]
