@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dermedge.errors import DermedgeError
+from dermedge.heartbeats import Heartbeats
 
 log = logging.getLogger(__name__)
 
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 class Problems:
     def __init__(self) -> None:
         self.current: dict[str, str] = {}
+        self.heartbeats = Heartbeats()
 
     def report(self, part: str, text: str, traceback: bool = False) -> None:
         if self.current.get(part) != text:
@@ -23,9 +25,10 @@ class Problems:
 
     @contextmanager
     def watch(self, part: str) -> Iterator[None]:
-        """Around one turn of a loop that must outlive any failure."""
+        """Around one turn of a loop that must outlive any failure. A long turn must call `heartbeats.beat`."""
         try:
-            yield
+            with self.heartbeats.turn(part):
+                yield
         except Exception as error:
             self.report(part, f"{part}: {error}", traceback=not isinstance(error, DermedgeError | OSError))
         else:

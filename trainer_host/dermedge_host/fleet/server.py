@@ -15,6 +15,7 @@ from dermedge.fleet.messages import CHUNK_BYTES, Chunk, Fetch, Receipt, Release,
 from dermedge.fleet.signing import sign
 from dermedge.fleet.update import Update
 from dermedge.problems import Problems
+from dermedge.service import supervised
 from dermedge.tables import cell
 from dermedge_host.config import HostConfig
 from dermedge_host.fleet.rounds import close_round
@@ -37,7 +38,7 @@ class Server:
         self._part: tuple[str, bytes] = ("", b"")
 
     def run(self, stop: threading.Event) -> None:
-        with self.link:
+        with self.link, supervised(self._problems):
             while not stop.is_set():
                 with self._problems.watch("messages"):
                     if event := self.link.receive(timeout=0.2):
