@@ -1,15 +1,22 @@
 """Background learning: tune the serving head, seal groups, fill the outbox, and take up releases.
 
 It reads a snapshot, computes without holding the store, and commits only if no label was taken back meanwhile.
+The computing runs at low priority. New labels wait while the board is hot; a label that was taken back never does.
 """
 
 import logging
 import math
+import os
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TypeVar
 
+from dermedge.arrays import Array
 from dermedge.contribution import refresh_outbox
 from dermedge.device import Device, Model
 from dermedge.errors import ImageError, InferenceError, UnknownCaseError
@@ -17,13 +24,19 @@ from dermedge.fleet.messages import Release
 from dermedge.inference import images
 from dermedge.inference.classifier import Classifier
 from dermedge.learning.examples import Examples
-from dermedge.learning.head import Voter
+from dermedge.learning.head import Head, Voter
 from dermedge.learning.replay import Tuner, remember
 from dermedge.problems import Problems
+from dermedge.thermal import Thermostat
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 30
+COOLING_SECONDS = 5  # between looks at a hot board
+HOT_REST_SECONDS = 1  # between cases, when features have to be made again on a hot board
+NICENESS = 10  # at 19, a busy machine would starve the thread while it holds Python's interpreter lock
+
+Result = TypeVar("Result")
 
 
 class Learner:
@@ -31,6 +44,10 @@ class Learner:
         self._device, self._problems = device, problems
         self._work = threading.Lock()
         self._changed = threading.Condition()
+        self._thermostat = Thermostat(device.config.learning.pause_above_celsius)
+        # A thread cannot take its priority back, and hands it to those it starts. So this one only computes: engines
+        # are loaded, and the store is held for long, by the caller's.
+        self._background = ThreadPoolExecutor(1, "learning", _lower_priority)
         self._due = 0.0  # a first pass makes up for whatever a stop cut short
         self.outcome: str | None = None
         self.on_update: Callable[[], None] = lambda: None
@@ -53,10 +70,20 @@ class Learner:
                     self._changed.wait(min(wait, 3600))
                     continue
             with self._problems.watch("learning"):
-                self.learn()
+                self._learn_unless_hot()
+
+    def _learn_unless_hot(self) -> None:
+        with self._changed:
+            # Before the look at the store, so that a withdrawal which comes after it brings the next pass forward.
+            self._due = time.monotonic() + COOLING_SECONDS
+        if self._should_rest():
+            self._problems.report("heat", f"learning is paused: the board passed {self._thermostat.limit:g} °C")
+        else:
+            self.learn()
 
     def learn(self) -> None:
-        with self._work:
+        with self._working():
+            self._problems.clear("heat")
             with self._changed:
                 self._due = math.inf
             try:
@@ -68,7 +95,7 @@ class Learner:
 
     def install(self, release: Release) -> None:
         """Verify, self-test and tune a downloaded release while the old model serves, then swap it in."""
-        with self._work:
+        with self._working():
             bundle, old = self._device.db.bundle(release.manifest), self._device.model
             if old and old.bundle.members == bundle.members:
                 bundle = replace(bundle, members=old.bundle.members)
@@ -77,6 +104,30 @@ class Learner:
                 classifier = Classifier.load(bundle, self._device.config.threads)
             self._adopt(Model(bundle, release, classifier))
             log.info("serving release %d", release.number)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        heartbeats = self._problems.heartbeats
+        while not self._work.acquire(timeout=0.25):
+            heartbeats.beat()  # whoever holds it is watched
+        try:
+            with heartbeats.turn("learning"):
+                yield
+        finally:
+            self._work.release()
+
+    def _compute(self, work: Callable[..., Result], *args: object) -> Result:
+        try:
+            return self._background.submit(work, *args).result()
+        finally:
+            self._problems.heartbeats.beat()
+
+    def _should_rest(self) -> bool:
+        """Asks the store about withdrawals, so that one made before a restart counts too."""
+        device = self._device
+        if not self._thermostat.is_hot() or device.head_is_stale:
+            return False
+        return not (device.config.fleet and device.groups.withdrawals and device.outbox.basis is None)
 
     def _adopt(self, model: Model) -> None:
         device = self._device
@@ -87,7 +138,7 @@ class Learner:
         if device.config.fleet:
             device.groups.seal(device.config.privacy.group_size)
             self._embed_missing(model)  # for labels that came while tuning, and may have just been sealed
-            if refresh_outbox(device, model):
+            if self._compute(refresh_outbox, device, model):
                 self.on_update()
 
     def _tune(self, model: Model, previous: tuple[str, ...]) -> tuple[Model, int]:
@@ -100,9 +151,13 @@ class Learner:
         if not memory.labels:
             self.outcome = None
             return model.with_head(model.bundle.head), retractions
-        tuner = Tuner(model.bundle.space, model.bundle.head, memory)
-        current = tuner.restart(previous) if fresh else model.head
-        better = tuner.improve(current, held_back)
+
+        def tune() -> tuple[Head, Head | None]:
+            tuner = Tuner(model.bundle.space, model.bundle.head, memory)
+            current = tuner.restart(previous) if fresh else model.head
+            return current, tuner.improve(current, held_back)
+
+        current, better = self._compute(tune)
         self.outcome = (
             f"tuned on {len(memory.labels)} cases, checked on {len(held_back.labels)} held back"
             if better
@@ -121,10 +176,23 @@ class Learner:
     def _embed_missing(self, model: Model) -> None:
         """Features for labelled cases that were captured under other trunks, or while inference was failing."""
         cases, trunks = self._device.cases, model.bundle.trunks
+
+        def embed(image: bytes) -> Array:
+            return model.classifier.embedder.embed(images.decode(image))
+
         for number in cases.lacking_features(trunks):
+            # Slowed and not stopped: a release can carry another device's withdrawal, and the outbox waits behind it.
+            if self._should_rest() and not self._device.outbox.payload:
+                time.sleep(HOT_REST_SECONDS)
             try:
-                cases.put_features(number, trunks, model.classifier.embedder.embed(images.decode(cases.image(number))))
+                cases.put_features(number, trunks, self._compute(embed, cases.image(number)))
             except UnknownCaseError:
                 pass  # erased meanwhile
             except (ImageError, InferenceError) as error:
                 log.warning("case %d is left out of learning: %s", number, error)
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # elsewhere, niceness belongs to the whole process
+        with suppress(OSError):
+            os.nice(NICENESS)
