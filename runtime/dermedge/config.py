@@ -12,10 +12,12 @@ from msgspec import Meta, field
 from dermedge.errors import ConfigError
 
 DEFAULT_PORT = 8750
+MAX_FRAME_SIDE = 4096
 TOPIC_LEVEL = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 
 TopicLevel = Annotated[str, Meta(pattern=rf"^{TOPIC_LEVEL}\Z")]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+FrameSide = Annotated[int, Meta(ge=64, le=MAX_FRAME_SIDE)]
 
 
 class Section(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -55,6 +57,26 @@ class PrivacyConfig(Section):
     examination_gap_seconds: Seconds = 900
 
 
+class CameraConfig(Section):
+    size: tuple[FrameSide, FrameSide] | None = None  # width and height
+    burst: Annotated[int, Meta(ge=1, le=15)] = 5
+    exposure: Literal["auto", "lock"] | Annotated[float, Meta(ge=0.1, le=100)] = "auto"  # milliseconds
+    white_balance: Literal["auto", "lock"] | Annotated[int, Meta(ge=2000, le=10_000)] = "auto"  # kelvin
+    timeout_seconds: Annotated[float, Meta(ge=0.5, le=60)] = 5
+
+
+class HandpieceConfig(Section):
+    port: Path | None = None
+    baud: Annotated[int, Meta(ge=1200, le=4_000_000)] = 115_200
+    light_percent: Annotated[int, Meta(ge=0, le=100)] = 100
+    labels: dict[Annotated[str, Meta(pattern=r"^[1-9][0-9]?\Z")], Annotated[str, Meta(min_length=1)]] = field(
+        default_factory=dict
+    )
+    label_seconds: Annotated[float, Meta(gt=0, le=900)] = 120
+    pedal: Path | None = None
+    snapshot_button: bool = True
+
+
 def default_state(name: str) -> Path:
     if given := os.environ.get("STATE_DIRECTORY"):  # from systemd
         return Path(given)
@@ -68,6 +90,8 @@ class Config(Section):
     port: Annotated[int, Meta(ge=1, le=65_535)] = DEFAULT_PORT
     threads: Annotated[int, Meta(ge=1, le=64)] = 1
     back_end: Literal["auto", "onnxruntime"] = "auto"
+    camera: CameraConfig = field(default_factory=CameraConfig)
+    handpiece: HandpieceConfig = field(default_factory=HandpieceConfig)
     learning: LearningConfig = field(default_factory=LearningConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     fleet: FleetConfig | None = None

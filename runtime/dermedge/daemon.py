@@ -4,20 +4,25 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cheroot.wsgi import Server
 
+from dermedge.capture import uri
+from dermedge.capture.camera import Camera
 from dermedge.capture.folder import WatchedFolder
 from dermedge.capture.simulated import SimulatedDermoscope
 from dermedge.config import Config
 from dermedge.console.api import create_app
 from dermedge.device import Device, Who
-from dermedge.errors import ConfigError, SourceError
+from dermedge.errors import ConfigError
 from dermedge.files import locked
 from dermedge.fleet.client import FleetClient
-from dermedge.inference import images
+from dermedge.handpiece.controls import Controls
+from dermedge.handpiece.inputs import keep_connected
+from dermedge.handpiece.wiring import connections
 from dermedge.learner import Learner
 from dermedge.learning.groups import waiting
 from dermedge.problems import Problems
@@ -34,22 +39,26 @@ class Daemon:
         self.device = Device(config, db, self.problems)
         self.learner = Learner(self.device, self.problems)
         self.fleet = config.fleet and FleetClient(config.fleet, self.device, self.learner, self.problems)
-        self.camera: SimulatedDermoscope | None = None
         self.loops: list[Callable[[threading.Event], None]] = [self.learner.run]
         if self.fleet:
             self.loops.append(self.fleet.run)
-        if config.source in ("sim:", "sim://"):
-            self.camera = SimulatedDermoscope()
-        elif config.source and Path(config.source).is_dir():
-            self.loops.append(WatchedFolder(Path(config.source), self.device, self.problems).run)
-        elif config.source:
-            raise ConfigError(f"source: {config.source!r} is neither a folder nor sim:")
+        grab, button = None, None
+        match config.source and uri.parse(config.source):
+            case uri.Source("sim"):
+                grab = SimulatedDermoscope().grab
+            case uri.Source("folder", folder):
+                self.loops.append(WatchedFolder(Path(folder), self.device, self.problems).run)
+            case uri.Source(kind) as source:
+                camera = Camera(source, config.camera, self.problems)
+                grab, button = camera.grab, camera.button if kind == "usb" else None
+                self.loops.append(camera.run)
+        self.controls = Controls(self.device, grab, self.problems)
+        if buttons := connections(config, self.controls.show, self.controls.press, button):
+            self.loops.append(self.controls.run)
+            self.loops += [partial(keep_connected, part, connect, self.problems) for part, connect in buttons.items()]
 
     def capture(self, who: Who) -> Case:
-        if not self.camera:
-            raise SourceError("this daemon has no camera; name an image file to capture")
-        frame = self.camera.grab()
-        return self.device.capture(images.encode(frame), who, frame=frame)
+        return self.controls.capture(who)
 
     def status(self) -> dict[str, Any]:
         device, learning = self.device, self.learner.busy

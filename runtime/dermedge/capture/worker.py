@@ -1,0 +1,86 @@
+"""The capture process: the only one that loads a camera library. It ends at its first failure."""
+
+import ctypes
+import mmap
+import os
+import signal
+import socket
+import sys
+from contextlib import ExitStack, closing, suppress
+from itertools import islice
+
+import msgspec
+import numpy as np
+
+from dermedge.arrays import Array
+from dermedge.capture.driver import Driver
+from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, Open, Reply
+from dermedge.errors import SourceError
+
+_PR_SET_PDEATHSIG = 1
+_LIBRARIES = {
+    "picamera2": "picamera2 (apt install python3-picamera2)",
+    "csi": "OpenCV (it comes with JetPack)",
+}
+
+
+def sharpness(frame: Array) -> float:
+    """Variance of the Laplacian in the middle of the frame, clear of any vignette. Binning keeps noise from winning."""
+    down, across = (side // 4 for side in frame.shape[:2])
+    green = frame[down : 3 * down, across : 3 * across, 1].astype(np.float32)
+    binned = green[::2, ::2] + green[1::2, ::2] + green[::2, 1::2] + green[1::2, 1::2]
+    edges = 4 * binned[1:-1, 1:-1] - binned[:-2, 1:-1] - binned[2:, 1:-1] - binned[1:-1, :-2] - binned[1:-1, 2:]
+    return float(edges.var()) if edges.size else 0.0
+
+
+def _open(request: Open) -> Driver:
+    kind, address = request.source
+    try:
+        if kind == "picamera2":
+            from dermedge.capture.picamera import PiCamera
+
+            return PiCamera(address, request.settings)
+        from dermedge.capture.opencv import CsiCamera, UsbCamera, VideoFile
+    except ImportError as error:
+        library = _LIBRARIES.get(kind, "OpenCV (apt install python3-opencv, or pip install opencv-python-headless)")
+        raise SourceError(f"cannot import {library}: {error}") from error
+    driver = UsbCamera if kind == "usb" else CsiCamera if kind == "csi" else VideoFile
+    return driver(address, request.settings)
+
+
+def _serve(line: socket.socket, memory: mmap.mmap, driver: Driver, lock: bool) -> None:
+    line.send(msgspec.json.encode(Reply()))
+    while request := line.recv(MESSAGE_BYTES):
+        reply = Reply()
+        if burst := int(request):
+            if lock:  # only now is the camera sure to be on lit skin
+                driver.lock()
+                lock = False
+            frame = max(islice(driver.frames(), burst), key=sharpness)
+            if frame.nbytes > len(memory):
+                raise SourceError(f"its frames have more than {len(memory) // 3_000_000} megapixels")
+            np.ndarray(frame.shape, np.uint8, memory)[:] = frame
+            reply.shape = frame.shape
+        else:
+            driver.check()
+        line.send(msgspec.json.encode(reply))
+
+
+def main() -> None:
+    # systemd signals every process of a service; this one closes its camera when the daemon hangs up.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    line, memory = socket.socket(fileno=int(sys.argv[1])), mmap.mmap(int(sys.argv[2]), MEMORY_BYTES)
+    with ExitStack() as stack:
+        try:
+            request = msgspec.json.decode(line.recv(MESSAGE_BYTES), type=Open)
+            if os.getppid() == request.daemon:  # else it died before the prctl
+                driver = stack.enter_context(closing(_open(request)))
+                _serve(line, memory, driver, "lock" in (request.settings.exposure, request.settings.white_balance))
+        except Exception as error:  # told before closing, which may hang
+            with suppress(OSError):
+                line.send(msgspec.json.encode(Reply(error=" ".join(str(error).split())[:500] or type(error).__name__)))
+
+
+if __name__ == "__main__":
+    main()
