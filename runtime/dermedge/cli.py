@@ -140,6 +140,7 @@ def cases(args: Args) -> None:
     rows = [("case", "captured", "exam", "patient", "lesion", "file", "verdict", "label", "use")]
     for case in found:
         use = f"group {case['sealed_group']}" if case["sealed_group"] else "held back" if case["held_back"] else "local"
+        use = "none" if case["declined"] else use
         facts = [case[key] for key in ("number", "captured_at", "examination", "patient", "lesion", "file")]
         rows.append((*facts, _describe(case["verdict"]), case["label"], case["label"] and use))  # type: ignore[arg-type]
     print(table(rows))

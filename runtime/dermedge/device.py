@@ -77,8 +77,9 @@ class Device:
         patient, lesion = _reference(who.patient), _reference(who.lesion)
         try:
             verdict, features = model.classifier.examine(images.decode(image) if frame is None else frame)
+            declined = features is None
         except InferenceError as error:
-            verdict, features = Verdict(f"error: {error}"), None
+            verdict, features, declined = Verdict(f"error: {error}"), None, False
         with self.db.transaction():
             gap = self.config.privacy.examination_gap_seconds
             case = self.cases.add(
@@ -86,6 +87,7 @@ class Device:
                 verdict=verdict,
                 release=model.release.number if model.release else None,
                 examination=self.cases.examination(patient, who.next_patient, gap),
+                declined=declined,
                 file=file,
                 patient=patient,
                 lesion=lesion,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dermedge.arrays import Array
+from dermedge.inference.field import crop_to_field
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.resizing import resize
 from dermedge.learning.fitting import Points, softmax
@@ -40,7 +41,9 @@ def _scores(model: Any, samples: Sequence[data.Sample], labels: Array, families:
     blank = trunks.reference_features(model, taps, np.zeros((size, size, 3), np.uint8))
     column_taps = np.repeat(taps, [len(blank[tap]) for tap in taps])
     engine = OnnxEngine([trunks.export(model, taps, size)])
-    rows = data.each_frame(samples, lambda _, frame: engine.run([resize(frame, size)])[0], "Choosing depths")
+    rows = data.each_frame(
+        samples, lambda _, frame: engine.run([resize(crop_to_field(frame), size)])[0], "Choosing depths"
+    )
     features = np.array(list(rows))
     scores = {}
     for depth, own in trunks.DEPTHS.items():

@@ -73,15 +73,20 @@ def _embed(embedder: Embedder, samples: Sequence[data.Sample], labels: Array, fa
     views = np.clip(VIEWS_A_CLASS // np.bincount(labels)[labels], 2, 8)
 
     def embed(position: int, frame: Array) -> list[Array]:
-        turns = [np.rot90(side, quarter) for quarter in (0, 2, 1, 3) for side in (frame, frame[:, ::-1])]
+        inputs = embedder.prepare(frame)
         others = np.random.default_rng(position).permutation(7)[: views[position] - 1] + 1
-        return [embedder.embed(turns[view]) for view in (0, *others)]
+        return [embedder.features([_view(pixels, view) for pixels in inputs]) for view in (0, *others)]
 
     features = np.array([row for rows in data.each_frame(samples, embed, "Extracting features") for row in rows])
     sizes = Counter(pairs := list(zip(families, labels, strict=True)))
     counts = 1 / (views * [sizes[pair] for pair in pairs])
     images = np.repeat(np.arange(len(samples)), views)
     return Points.cases(features, labels[images], counts[images]), images
+
+
+def _view(pixels: Array, number: int) -> Array:
+    """One of a square's eight turns and mirror images."""
+    return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if number % 2 else pixels, (0, 2, 1, 3)[number // 2]))
 
 
 def _calibrated(head: Head, points: Points, images: Array, widths: Sequence[int], families: Array) -> Head:

@@ -33,5 +33,5 @@ def draw_lesion(pattern: str, rng: np.random.Generator, size: int = 224, clinic:
         pigment += strength * np.array([-25, 35, 95])
     skin = np.array(_SKINS[clinic % len(_SKINS)]) + rng.normal(0, 5, 3)
     cover = np.clip(inside * depth, 0, 1)[..., None]
-    frame = skin * (1 - cover) + pigment * cover + (3 * blotches(60) + 2 * blotches(size // 2))[..., None]
+    frame = skin * (1 - cover) + pigment * cover + (3 * blotches(60) + 3 * blotches(112))[..., None]
     return np.clip(frame * rng.uniform(0.9, 1.05), 0, 255).astype(np.uint8)

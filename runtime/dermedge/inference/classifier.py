@@ -16,6 +16,7 @@ from dermedge.errors import ConfigError, ImageError, InferenceError
 from dermedge.inference.embedder import Embedder
 from dermedge.inference.images import read_image
 from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge.inference.quality import flaw
 from dermedge.learning.head import Voter
 
 Item = TypeVar("Item")
@@ -56,9 +57,12 @@ class Classifier:
         """Classify an HxWx3 uint8 array. Raises ImageError for anything else, InferenceError if the engine fails."""
         return self.examine(rgb)[0]
 
-    def examine(self, rgb: Array) -> tuple[Verdict, Array]:
-        """The verdict, and the features that it rests on."""
-        features = self.embedder.embed(rgb)
+    def examine(self, rgb: Array) -> tuple[Verdict, Array | None]:
+        """The verdict, and the features that it rests on; a frame that is turned away has none."""
+        inputs = self.embedder.prepare(rgb)
+        if reason := flaw(inputs[0], enlarged=min(rgb.shape[:2]) < len(inputs[0])):
+            return Verdict(reason), None
+        features = self.embedder.features(inputs)
         probabilities = self.voter.probabilities(features)
         if not np.isfinite(probabilities).all():
             raise InferenceError("the head gave non-finite probabilities")

@@ -8,6 +8,7 @@ import numpy as np
 from dermedge.arrays import Array
 from dermedge.bundle import Member
 from dermedge.errors import BundleError, ImageError, InferenceError
+from dermedge.inference.field import crop_to_field
 from dermedge.inference.resizing import resize
 
 SELF_TEST_TOLERANCE = 0.01  # relative length of the error
@@ -21,27 +22,60 @@ class Engine(Protocol):
 
 
 class Embedder:
+    """Serves on its first engine, or on a faster one until that fails. No frame is lost to the change."""
+
     def __init__(self, members: Sequence[Member], engine: Engine) -> None:
-        self.members, self.engine = members, engine
-        try:
-            outputs = self._run([member.test_input for member in members])
-        except InferenceError as error:
-            raise BundleError(f"the self-test failed: {error}") from error
-        for number, (member, output) in enumerate(zip(members, outputs, strict=True), 1):
-            if np.linalg.norm(output - member.test_output) > SELF_TEST_TOLERANCE * np.linalg.norm(member.test_output):
-                raise BundleError(f"the self-test failed: member {number} gives other features on {engine.name}")
+        self_test(members, engine)
+        self.members, self.engine, self._standby = members, engine, engine
+        self.failure: str | None = None  # why the faster engine no longer serves
+
+    def accelerate(self, engine: Engine) -> None:
+        self_test(self.members, engine)
+        self.failure, self.engine = None, engine
+
+    def fall_back(self) -> None:
+        self.engine = self._standby
 
     def embed(self, frame: Array) -> Array:
         """Every member's features, side by side."""
+        return self.features(self.prepare(frame))
+
+    def prepare(self, frame: Array) -> list[Array]:
+        """Every member's input."""
         if not isinstance(frame, np.ndarray):
             raise ImageError(f"a frame must be an HxWx3 uint8 array, not {type(frame).__name__}")
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
             raise ImageError(f"a frame must be an HxWx3 uint8 array, not {frame.dtype} of shape {frame.shape}")
-        return np.concatenate(self._run([resize(frame, member.size) for member in self.members]))
+        field = crop_to_field(frame)
+        return [resize(field, member.size) for member in self.members]
+
+    def features(self, inputs: Sequence[Array]) -> Array:
+        return np.concatenate(self._run(inputs))
 
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = self.engine.run(inputs)
-        for member, output in zip(self.members, outputs, strict=False):
-            if output.shape != member.test_output.shape or not np.isfinite(output).all() or not output.any():
-                raise InferenceError(f"{self.engine.name} gave empty, misshapen or non-finite features")
-        return outputs
+        if (engine := self.engine) is not self._standby:
+            try:
+                return _features(self.members, engine, inputs)
+            except InferenceError as error:
+                if self.engine is engine:
+                    self.fall_back()
+                    self.failure = str(error)
+        return _features(self.members, self._standby, inputs)
+
+
+def self_test(members: Sequence[Member], engine: Engine) -> None:
+    try:
+        outputs = _features(members, engine, [member.test_input for member in members])
+    except InferenceError as error:
+        raise BundleError(f"the self-test failed: {error}") from error
+    for number, (member, output) in enumerate(zip(members, outputs, strict=True), 1):
+        if np.linalg.norm(output - member.test_output) > SELF_TEST_TOLERANCE * np.linalg.norm(member.test_output):
+            raise BundleError(f"the self-test failed: member {number} gives other features on {engine.name}")
+
+
+def _features(members: Sequence[Member], engine: Engine, inputs: Sequence[Array]) -> list[Array]:
+    outputs = engine.run(inputs)
+    for member, output in zip(members, outputs, strict=False):
+        if output.shape != member.test_output.shape or not np.isfinite(output).all() or not output.any():
+            raise InferenceError(f"{engine.name} gave empty, misshapen or non-finite features")
+    return outputs

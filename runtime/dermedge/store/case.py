@@ -14,6 +14,7 @@ class Case(msgspec.Struct):
     lesion: str | None
     verdict: dict[str, Any]
     release: int | None
+    declined: bool
     label: str | None
     labelled_at: str | None
     held_back: bool

@@ -58,6 +58,7 @@ class CaseStore:
         verdict: object,
         release: int | None,
         examination: int,
+        declined: bool,
         file: str | None = None,
         patient: str | None = None,
         lesion: str | None = None,
@@ -73,6 +74,7 @@ class CaseStore:
                 lesion=lesion,
                 verdict=msgspec.json.encode(verdict).decode(),
                 release=release,
+                declined=declined,
                 held_back=_held_back(patient, lesion, mark),
                 fingerprint=mark,
             )
@@ -129,7 +131,7 @@ class CaseStore:
 
     def lacking_features(self, trunks: str) -> list[int]:
         known = "SELECT number FROM features WHERE trunks = ?"
-        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND number NOT IN ({known})"
+        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND NOT declined AND number NOT IN ({known})"
         return [number for (number,) in self._db.query(sql, trunks)]
 
     def put_features(self, number: int, trunks: str, features: Array) -> None:
@@ -157,13 +159,11 @@ class CaseStore:
             Outbox(self._db).clear()
 
     def _select(self, clause: str, *values: object) -> list[Case]:
-        rows = (
-            dict(zip(Case.__struct_fields__, row, strict=True))
-            for row in self._db.query(f"{_SELECT} {clause}", *values)
-        )
-        return [
-            Case(**{**row, "verdict": json.loads(row["verdict"]), "held_back": bool(row["held_back"])}) for row in rows
-        ]
+        cases = [Case(*row) for row in self._db.query(f"{_SELECT} {clause}", *values)]
+        for case in cases:
+            case.verdict = json.loads(str(case.verdict))
+            case.declined, case.held_back = bool(case.declined), bool(case.held_back)
+        return cases
 
 
 def _held_back(patient: str | None, lesion: str | None, mark: str) -> bool:

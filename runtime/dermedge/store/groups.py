@@ -27,7 +27,7 @@ class GroupStore:
 
     def kin(self) -> list[groups.Kin]:
         sql = """SELECT number, patient, lesion, examination, fingerprint,
-                        CASE WHEN sealed_group IS NULL AND NOT held_back THEN label END,
+                        CASE WHEN sealed_group IS NULL AND NOT held_back AND NOT declined THEN label END,
                         fingerprint IN sent_images
                  FROM cases ORDER BY number"""
         return [groups.Kin(*row) for row in self._db.query(sql)]

@@ -150,9 +150,10 @@ class HostState:
 
     def approve(self, name: str) -> None:
         with self.db.transaction():
-            if names.positions([name], proposed := self.proposed()) == [-1]:
+            (position,) = names.positions([name], proposed := self.proposed())
+            if position < 0:
                 raise FleetError(f"no new class {name!r} waits for approval (waiting: {', '.join(proposed) or 'none'})")
-            self.db.insert("approved_classes", name=names.checked(name))
+            self.db.insert("approved_classes", name=proposed[position])
             self._changed()
 
     def devices(self) -> list[dict[str, Any]]:

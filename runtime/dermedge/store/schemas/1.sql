@@ -17,6 +17,7 @@ CREATE TABLE cases (
     lesion TEXT,
     verdict TEXT NOT NULL,                    -- JSON, as given at capture
     release INTEGER,                          -- the one that was serving then
+    declined INTEGER NOT NULL,                -- the frame was turned away: nothing is learned from it
     label TEXT,
     labelled_at TEXT,
     held_back INTEGER NOT NULL,
