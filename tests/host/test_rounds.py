@@ -1,0 +1,171 @@
+"""Aggregation, the gate and the host's state, with real features and no network."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dermedge import Classifier
+from dermedge.contribution import summarise
+from dermedge.errors import MessageError
+from dermedge.fleet.update import Update
+from dermedge.learning.examples import Examples, balanced_accuracy
+from dermedge_host.errors import FleetError
+from dermedge_host.fleet.aggregation import Aggregator
+from dermedge_host.fleet.rounds import close_round
+from dermedge_host.fleet.state import HostState
+from support import CLASSES, NEW_CLASS, frame
+
+
+@pytest.fixture(scope="module")
+def features(bundle):
+    """By class and clinic: 20 rows, of which the last 10 are never learned from."""
+    embed = Classifier.load(bundle).embedder.embed
+    return {
+        (name, clinic): np.array([embed(frame(name, 100 * clinic + seed + 100, clinic=clinic)) for seed in range(20)])
+        for name in [*CLASSES, NEW_CLASS]
+        for clinic in (1, 2, 3)
+    }
+
+
+@pytest.fixture(scope="module")
+def make_update(bundle, features):
+    def make(clinic, classes=CLASSES, labels=None, **changes):
+        groups = [
+            (label, 5, features[name, clinic][start : start + 5].mean(axis=0))
+            for name, label in zip(classes, labels or classes, strict=True)
+            for start in (0, 5)
+        ]
+        return replace(
+            Update(f"{clinic:016x}", 1, 0, bundle.trunks, 1, *summarise(groups, bundle, tune=True)), **changes
+        )
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def unseen(features):
+    keys = [key for key in features if key[0] in CLASSES]
+    return Examples(np.vstack([features[key][10:] for key in keys]), [name for name, _ in keys for _ in range(10)])
+
+
+@pytest.fixture
+def state(tmp_path, bundle, unseen):
+    with closing(HostState(tmp_path)) as state:
+        state.set_base(bundle, unseen)
+        close_round(state)
+        yield state
+
+
+def send(state, update, device=None):
+    state.receive(device or f"d{int(update.store, 16)}", Update.decode(payload := update.encode()), payload)
+
+
+def head(state):
+    return state.db.bundle(state.release.manifest).head
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 2, 3]), st.sets(st.sampled_from(CLASSES), min_size=1)), max_size=4),
+    st.randoms(),
+)
+def test_sums_add_exactly_in_any_order(bundle, make_update, parties, random):
+    updates = [make_update(clinic, sorted(classes)) for clinic, classes in parties]
+    aggregator, base = Aggregator(bundle), bundle.head
+    result, shuffled = (aggregator.aggregate(own, [], 0) for own in (updates, random.sample(updates, len(updates))))
+    assert result.weights == pytest.approx(shuffled.weights, abs=1e-3)
+    for row, name in enumerate(base.classes):
+        counts, means = zip(
+            (base.counts[row], base.means[row]), *(u.sums[name] for u in updates if name in u.sums), strict=True
+        )
+        assert result.counts[row] == pytest.approx(sum(counts))
+        assert result.means[row] == pytest.approx(np.average(means, axis=0, weights=counts), abs=1e-5)
+
+
+def test_stale_weights_expire_and_sums_do_not(bundle, make_update):
+    aggregator, update = Aggregator(bundle), make_update(1)
+    expired = aggregator.aggregate([update], [], weights_from=2)
+    assert (expired.weights == aggregator.aggregate([replace(update, weights={})], [], 0).weights).all()
+    assert (expired.weights != aggregator.aggregate([update], [], weights_from=1).weights).any()
+    assert expired.counts.sum() == pytest.approx(bundle.head.counts.sum() + 40)
+
+
+def test_a_round_improves_on_the_base_and_repeats_change_nothing(state, bundle, make_update, unseen):
+    for clinic in (1, 2, 3):
+        send(state, make_update(clinic, sequence=2))
+    assert close_round(state).number == 2
+    assert balanced_accuracy(bundle.space, head(state), unseen) > balanced_accuracy(bundle.space, bundle.head, unseen)
+    send(state, make_update(1, sequence=2))
+    send(state, make_update(2, ["even"], sequence=1))
+    assert close_round(state) is None
+
+
+def test_fresh_weights_alone_do_not_ask_for_more(state, make_update):
+    send(state, make_update(1))
+    assert close_round(state).tune_from == 2
+    send(state, make_update(1, sequence=2, started_from=2))
+    close_round(state)
+    assert state.release.tune_from == 2
+
+
+def test_a_new_class_spreads_only_once_approved_under_one_name(state, make_update):
+    send(state, make_update(1, [NEW_CLASS], ["Veiled"]))
+    send(state, make_update(2, [NEW_CLASS], ["VEILED"]))
+    assert (close_round(state), state.proposed()) == (None, ["Veiled"])
+    with pytest.raises(FleetError, match="waiting: Veiled"):
+        state.approve("other")
+    state.approve("veiled")
+    close_round(state)
+    assert (head(state).classes[-1], head(state).counts[-1], state.proposed()) == ("Veiled", 20, [])
+
+
+@pytest.mark.parametrize("validated", [True, False])
+def test_a_harmful_update_is_set_aside_and_the_others_go_on(state, bundle, make_update, unseen, validated):
+    if not validated:
+        state.set_base(bundle, Examples(unseen.features[:0], []))
+    flipped = make_update(2, labels=CLASSES[::-1])
+    send(state, replace(flipped, sums={name: (900, mean) for name, (_, mean) in flipped.sums.items()}))
+    send(state, make_update(1))
+    close_round(state)
+    assert state.releases(1)[0]["updates"] == {"d1": 1}
+    assert [bool(device["problem"]) for device in state.devices()] == [False, True]
+
+
+@pytest.mark.parametrize("how", ["withdrawn", "forgotten"])
+def test_nothing_lingers_of_what_is_taken_back(state, bundle, make_update, how):
+    gone, stays = make_update(2), make_update(1)
+    for update in (gone, stays):
+        send(state, update)
+    close_round(state)
+    before = head(state)
+    state.forget("d2") if how == "forgotten" else send(state, make_update(2, [], sequence=2, withdrawals=1))
+    send(state, gone)  # a late copy
+    release = close_round(state)
+    alone = Aggregator(bundle).aggregate([replace(Update.decode(stays.encode()), weights={})], [], 0)
+    assert (head(state).weights == alone.weights).all()
+    assert release.tune_from == release.number
+    stored = b"".join(path.read_bytes() for path in state.folder.iterdir())
+    assert gone.sums["even"][1].astype("<f2").tobytes()[400:440] not in stored
+    assert before.means.tobytes()[400:440] not in stored
+
+
+def test_one_name_one_store(state, make_update):
+    send(state, make_update(1))
+    with pytest.raises(MessageError, match="forget d1"):
+        send(state, make_update(2), "d1")
+    send(state, make_update(1, sequence=2), "renamed")
+    close_round(state)
+    assert state.releases(1)[0]["updates"] == {"renamed": 2}
+
+
+def test_wrong_shapes_are_refused_and_other_trunks_never_mix(state, make_update):
+    narrow = {"even": (5, np.ones(7))}
+    with pytest.raises(MessageError, match="features"):
+        send(state, make_update(1, sums=narrow))
+    send(state, make_update(1, sums=narrow, trunks="0" * 64))
+    assert close_round(state) is None
+    assert "other trunks" in state.devices()[0]["problem"]
