@@ -1,4 +1,4 @@
-"""Frames that cannot support a diagnosis. They are judged on the fast member's input, so at one scale for any camera."""
+"""Frames that cannot support a diagnosis, judged on the fast member's input and so at one scale for any camera."""
 
 import numpy as np
 

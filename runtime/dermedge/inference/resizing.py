@@ -4,6 +4,8 @@ Every pixel counts: whole boxes are averaged down to about twice the input's siz
 Pillow's `reducing_gap` does the same, but takes several times as long as the fast member itself.
 """
 
+import math
+import threading
 from functools import lru_cache
 
 import numpy as np
@@ -11,41 +13,59 @@ import numpy as np
 from dermedge.arrays import Array
 
 BAND = 8  # output lines a matrix product: few zeros are multiplied, and BLAS stays on the calling thread
-STRIPS = 64  # rows of boxes at a time, which stay in the cache
+STRIP_VALUES = 320_000  # of the sums of rows at a time, so that they stay in the cache
+MAX_BOX = 16  # 16 x 16 bytes add up within 16 bits
+
+_buffers = threading.local()
 
 
 def resize(frame: Array, size: int) -> Array:
     if frame.strides[2] < 0:  # `bgr[..., ::-1]`, which NumPy would walk three bytes at a time
         return np.ascontiguousarray(resize(frame[..., ::-1], size)[..., ::-1])
-    (tall, down), (wide, across) = _plan(frame.shape[0], size), _plan(frame.shape[1], size)
-    height, width = frame.shape[0] // tall, frame.shape[1] // wide
-    strips = frame[: height * tall, : width * wide].reshape(height, tall, -1, 3)
-    planes = np.empty((height, 3, width), np.float32)
-    for top in range(0, height, STRIPS):
-        rows = np.add.reduce(strips[top : top + STRIPS], axis=1, dtype=np.uint16).astype(np.float32)
-        np.matmul(
-            _channel_sums(wide), rows.reshape(-1, width, 3 * wide).transpose(0, 2, 1), out=planes[top : top + STRIPS]
-        )
-    shorter = np.empty((size, 3 * width), np.float32)
-    for outputs, inputs, weights in down:
-        np.matmul(weights, planes[inputs].reshape(-1, 3 * width), out=shorter[outputs])
-    columns, square = shorter.reshape(3 * size, width).T, np.empty((size, 3 * size), np.float32)
-    for outputs, inputs, weights in across:
+    height, width, _ = frame.shape
+    tall = min(max(1, round(height / size / 2)), MAX_BOX)
+    wide = min(2 ** max(0, (width // size).bit_length() - 2), MAX_BOX)
+    planes = _box_sums(frame, tall, wide)
+    shorter = _scratch("shorter", np.float32, 3, size, planes.shape[2])
+    for outputs, inputs, weights in _bands(height, tall, size):
+        np.matmul(weights, planes[:, inputs], out=shorter[:, outputs])
+    columns, square = shorter.reshape(3 * size, -1).T, _scratch("square", np.float32, size, 3 * size)
+    for outputs, inputs, weights in _bands(width, wide, size):
         np.matmul(weights, columns[inputs], out=square[outputs])
     square += 0.5
-    pixels = square.clip(0, 255, out=square).astype(np.uint8)
-    return np.ascontiguousarray(pixels.reshape(size, size, 3).transpose(1, 0, 2))
+    channels = square.clip(0, 255, out=square).astype(np.uint8).reshape(size, 3, size)
+    return np.stack([channels[:, channel].T for channel in range(3)], axis=2)
+
+
+def _scratch(name: str, dtype: type, *shape: int) -> Array:
+    """This thread's buffer of that name. Fresh arrays would cost as much in page faults as all the arithmetic."""
+    buffer, length = getattr(_buffers, name, None), math.prod(shape)
+    if buffer is None or len(buffer) < length:
+        setattr(_buffers, name, buffer := np.empty(length, dtype))
+    return buffer[:length].reshape(shape)
+
+
+def _box_sums(frame: Array, tall: int, wide: int) -> Array:
+    """A plane of sums for each channel. `wide` is a power of two."""
+    height, width = frame.shape[0] // tall, frame.shape[1] // wide
+    boxes = frame[: height * tall, : width * wide].reshape(height, tall, -1, 3)
+    planes, lines = _scratch("planes", np.float32, 3, height, width), -(-STRIP_VALUES // boxes[0, 0].size)
+    for top in range(0, height, lines):
+        strip = boxes[top : top + lines]
+        rows = _scratch("rows", np.uint16, len(strip), width * wide, 3)
+        sums = np.add.reduce(strip, axis=1, dtype=np.uint16, out=rows).ravel()
+        spare, reach = _scratch("spare", np.uint16, len(sums)), 3
+        while reach < 3 * wide:  # each pass doubles the pixels summed, over one flat run that NumPy vectorises
+            sums, spare = np.add(sums[:-reach], sums[reach:], out=spare[: len(sums) - reach]), sums
+            reach *= 2
+        for channel, plane in enumerate(planes):
+            plane[top : top + lines].reshape(-1)[:] = sums[channel :: 3 * wide]
+    return planes
 
 
 @lru_cache(maxsize=64)
-def _channel_sums(wide: int) -> Array:
-    return np.tile(np.eye(3, dtype=np.float32), wide)
-
-
-@lru_cache(maxsize=64)
-def _plan(length: int, size: int) -> tuple[int, list[tuple[slice, slice, Array]]]:
-    """For one axis: the box, and the bands of the matrix that takes box sums to output pixels."""
-    box = min(max(1, round(length / size / 2)), 256)  # 256 bytes add up within 16 bits
+def _bands(length: int, box: int, size: int) -> list[tuple[slice, slice, Array]]:
+    """For one axis, the bands of the matrix that takes box sums to output pixels."""
     step = length / box / size
     reach = max(step, 1)
     bands = []
@@ -57,4 +77,4 @@ def _plan(length: int, size: int) -> tuple[int, list[tuple[slice, slice, Array]]
         weights = np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, (1 - x) / 2 * (x - 2) ** 2 * (x < 2))
         weights /= weights.sum(axis=1, keepdims=True) * box
         bands.append((slice(first, first + BAND), slice(start, stop), weights.astype(np.float32)))
-    return box, bands
+    return bands
