@@ -1,0 +1,1 @@
+from fake_cudart import *  # noqa: F403
