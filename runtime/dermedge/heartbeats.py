@@ -31,3 +31,15 @@ class Heartbeats:
 
     def silent_for(self, seconds: float) -> list[str]:
         return sorted({part for part, last in self._turns.copy().values() if time.monotonic() - last > seconds})
+
+
+class Stop(threading.Event):
+    """Tells loops to end. A long turn looks at it at every step, and each look is a heartbeat."""
+
+    def __init__(self, heartbeats: Heartbeats) -> None:
+        super().__init__()
+        self._heartbeats = heartbeats
+
+    def is_set(self) -> bool:
+        self._heartbeats.beat()
+        return super().is_set()

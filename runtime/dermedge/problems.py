@@ -25,7 +25,7 @@ class Problems:
 
     @contextmanager
     def watch(self, part: str) -> Iterator[None]:
-        """Around one turn of a loop that must outlive any failure. A long turn must call `heartbeats.beat`."""
+        """Around one turn of a loop that must outlive any failure. A long turn must keep its heartbeat going."""
         try:
             with self.heartbeats.turn(part):
                 yield

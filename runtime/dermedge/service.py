@@ -1,6 +1,6 @@
 """What systemd is told: that the service is ready, that its loops still turn, and that it is stopping.
 
-The watchdog is fed only while every loop's thread is alive, no turn has gone a whole watchdog period without
+The watchdog is fed only while no loop has crashed, no turn has gone a whole watchdog period without
 progress, and the HTTP server answers. Outside systemd, nothing here does anything.
 """
 
@@ -19,14 +19,27 @@ log = logging.getLogger(__name__)
 FEEDS_PER_PERIOD = 4
 
 
+class Loop(threading.Thread):
+    """A thread that may return when it has nothing to do, but not raise."""
+
+    crashed = False
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except BaseException:
+            self.crashed = True
+            raise
+
+
 @contextmanager
-def supervised(problems: Problems, threads: Sequence[threading.Thread] = (), port: int | None = None) -> Iterator[None]:
+def supervised(problems: Problems, loops: Sequence[Loop] = (), port: int | None = None) -> Iterator[None]:
     """Around the time that a service runs. `port` is that of its HTTP server, if it has one."""
     stopping, period = threading.Event(), _watchdog_period()
 
     def feed() -> None:
         while not stopping.wait(period / FEEDS_PER_PERIOD):
-            if fault := _fault(problems, threads, port, period):
+            if fault := _fault(problems, loops, port, period):
                 problems.report("watchdog", f"the watchdog is not fed: {fault}")
             else:
                 problems.clear("watchdog")
@@ -60,9 +73,9 @@ def _watchdog_period() -> float:
     return int(microseconds) / 1e6 if microseconds.isdecimal() and os.environ.get("WATCHDOG_PID", own) == own else 0
 
 
-def _fault(problems: Problems, threads: Sequence[threading.Thread], port: int | None, period: float) -> str | None:
-    if ended := [thread.name for thread in threads if not thread.is_alive()]:
-        return f"{', '.join(ended)} has ended"
+def _fault(problems: Problems, loops: Sequence[Loop], port: int | None, period: float) -> str | None:
+    if any(loop.crashed for loop in loops):
+        return "a loop has crashed"
     if stuck := problems.heartbeats.silent_for(period):
         return f"{', '.join(stuck)} has made no progress for {period:g} s"
     if port:
