@@ -11,7 +11,7 @@ import msgspec
 
 from dermedge import config
 from dermedge.commands import execute, print_json, stop_on_signal
-from dermedge.errors import DermedgeError, LabelError
+from dermedge.errors import ConfigError, DermedgeError, LabelError
 from dermedge.tables import cell, table
 
 if TYPE_CHECKING:
@@ -63,6 +63,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--limit", type=int, default=100, metavar="N", help="the newest N (default 100)")
     add("--unlabelled", action="store_true")
     command(status)
+    about_config = "the device's TOML settings (default /etc/dermedge/device.toml, if there is one)"
+    command(doctor, daemon=False)("--config", type=Path, metavar="FILE", help=about_config)
+    add = command(bench, daemon=False)
+    add("--model", type=Path, required=True, metavar="BUNDLE")
+    add("--threads", type=int, default=1, metavar="N", help="for onnxruntime (default 1)")
+    add("--frames", type=int, default=100, metavar="N", help="timed for each row (default 100)")
     execute(parser, argv)
 
 
@@ -169,6 +175,31 @@ def status(args: Args) -> None:
             ("update", f"refused: {fleet['refusal']}" if fleet["refusal"] else sent if fleet["update"] else "none yet"),
         ]
     print(table([*rows, *(("problem", problem) for problem in state["problems"])]))
+
+
+def doctor(args: Args) -> int:
+    """check the camera, buttons, back end, broker, clock, disk and permissions"""
+    from dermedge.doctor.runner import examine
+
+    failed = False
+    for finding in examine(args.config):
+        failed |= finding.state == "failed"
+        if args.json:
+            print_json(msgspec.to_builtins(finding))
+        else:
+            fix = f"\n{'':25}fix: {cell(finding.fix)}" if finding.fix else ""
+            print(f"{finding.state:8}{finding.check:17}{cell(finding.detail)}{fix}", flush=True)
+    return int(failed)
+
+
+def bench(args: Args) -> None:
+    """measure this machine's latency and memory"""
+    from dermedge.bench import describe, measure
+
+    if args.frames < 1:
+        raise ConfigError(f"--frames must be at least 1, not {args.frames}")
+    report = measure(args.model, args.threads, args.frames)
+    print_json(msgspec.to_builtins(report)) if args.json else print(describe(report))
 
 
 def _client(args: Args) -> "Client":
