@@ -23,9 +23,11 @@ from dermedge.fleet.client import FleetClient
 from dermedge.handpiece.controls import Controls
 from dermedge.handpiece.inputs import keep_connected
 from dermedge.handpiece.wiring import connections
+from dermedge.heartbeats import Stop
 from dermedge.learner import Learner
 from dermedge.learning.groups import waiting
 from dermedge.problems import Problems
+from dermedge.service import Loop, supervised
 from dermedge.store.case import Case
 from dermedge.store.cases import open_database
 from dermedge.store.database import Database
@@ -99,12 +101,15 @@ def run(config: Config, stop: threading.Event) -> None:
             server.prepare()
         except OSError as error:
             raise ConfigError(f"port: cannot listen on {config.port}; is it in use?") from error
-        threads = [threading.Thread(target=loop, args=[stop], daemon=True) for loop in daemon.loops]
+        halt = Stop(daemon.problems.heartbeats)
+        threads = [Loop(target=loop, args=[halt], daemon=True) for loop in daemon.loops]
         for thread in (*threads, threading.Thread(target=server.serve, daemon=True)):
             thread.start()
         state = "ready" if daemon.device.model else "waiting for the host's first release"
         log.info("%s on http://127.0.0.1:%d, with state in %s", state, config.port, config.state)
-        stop.wait()
+        with supervised(daemon.problems, threads, config.port):
+            stop.wait()
+        halt.set()
         daemon.learner.request()
         if daemon.fleet:
             daemon.fleet.link.wake()
