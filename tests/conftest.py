@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import settings
 from dermedge.bundle import Bundle
 from dermedge.config import Config
 from dermedge.daemon import Daemon
+from dermedge.files import locked
+from dermedge.learning.screening import Scope
 from dermedge.store.cases import open_database
 from support import BENIGN, RunningDaemon, run, write_classes
 
@@ -16,16 +19,35 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def bundle_file(tmp_path_factory):
-    """Trained by the real command, from the real pretrained weights, on synthetic lesions.
+def modality_bundle_file(tmp_path_factory):
+    """Trained by the real command, from the real pretrained weights, on synthetic images.
 
     DERMEDGE_TEST_BUNDLE names a file to keep it in, so that it can be reused where the host is not installed.
     """
     path = Path(os.environ.get("DERMEDGE_TEST_BUNDLE") or tmp_path_factory.mktemp("bundle") / "test.bundle")
-    if not path.exists():
+    with locked(path.with_suffix(".lock")):  # pytest's workers may all ask at once
+        if path.exists():
+            return path
         images = write_classes(path.with_suffix(".images"), each=30)
-        result = run("dermedge_host", "train", images, "--out", path, *(f"--benign={name}" for name in BENIGN))
+        modalities = write_classes(
+            path.with_suffix(".modalities"), each=12, first_seed=50, patterns=["report", "tiles"]
+        )
+        write_classes(modalities / "dermoscopic", each=10, first_seed=50)
+        benign = [f"--benign={name}" for name in BENIGN]
+        result = run("dermedge_host", "train", images, "--out", path, "--modality", modalities, *benign)
         assert result.returncode == 0, result.stderr
+    return path
+
+
+@pytest.fixture(scope="session")
+def bundle_file(modality_bundle_file, tmp_path_factory):
+    """The same without its modality head, as most bundles are."""
+    whole, path = Bundle.read(modality_bundle_file), tmp_path_factory.mktemp("bundle") / "plain.bundle"
+    replace(whole, scope=Scope(whole.scope.max_distance)).write(path)
+    data = Path(f"{modality_bundle_file}.validation.csv").read_text().splitlines()
+    Path(f"{path}.validation.csv").write_text(
+        "\n".join([data[0], *(f"{modality_bundle_file.parent}/{row}" for row in data[1:])])
+    )
     return path
 
 

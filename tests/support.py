@@ -1,4 +1,4 @@
-"""Helpers that tests share. Nothing here needs the host, so the device's tests run where only the device is installed."""
+"""Helpers that tests share. Nothing here needs the host, so that the device's tests run without it."""
 
 import socket
 import subprocess
@@ -8,6 +8,7 @@ import zlib
 from contextlib import suppress
 
 import numpy as np
+from PIL import Image
 
 from dermedge.capture.synthetic import PATTERNS, draw_lesion
 from dermedge.console.client import Client, DaemonError
@@ -20,7 +21,17 @@ BENIGN = ("even", "dotted")
 
 
 def frame(pattern="even", seed=0, size=224, clinic=0):
-    return draw_lesion(pattern, np.random.default_rng([seed, zlib.crc32(pattern.encode())]), size, clinic)
+    """A drawn lesion; or, for "report" and "tiles", something that is not skin."""
+    rng = np.random.default_rng([seed, zlib.crc32(pattern.encode())])
+    if pattern == "tiles":
+        return np.asarray(
+            Image.fromarray(rng.integers(0, 256, (9, 9, 3), np.uint8)).resize((size, size), Image.NEAREST)
+        )
+    if pattern == "report":
+        ink = (rng.random((56, 28)) < 0.6) & (np.arange(56)[:, None] % 3 == 0)
+        page = Image.fromarray(np.where(ink, 30, 235).astype(np.uint8)).resize((size, size), Image.NEAREST)
+        return np.asarray(page.convert("RGB"))
+    return draw_lesion(pattern, rng, size, clinic)
 
 
 def jpeg(*args, **kwargs):

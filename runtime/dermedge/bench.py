@@ -19,7 +19,6 @@ from dermedge.errors import InferenceError
 from dermedge.inference.classifier import Classifier
 from dermedge.inference.embedder import Embedder, Engine
 from dermedge.inference.tensorrt.engine import is_installed
-from dermedge.learning.head import Voter
 from dermedge.tables import table
 
 FRAME_SIZE = (1920, 1080)
@@ -55,7 +54,7 @@ def measure(path: Path, threads: int, frames: int) -> Report:
 
     def timings(engine: Engine) -> list[Timing]:
         classifiers = [
-            Classifier(Embedder(members, engine), Voter(bundle.space, bundle.head, fast))
+            Classifier(Embedder(members, engine), bundle, fast)
             for members, fast in ((bundle.members[:1], True), (bundle.members, False))
         ]
         return [_time(classifier, frame, frames) for classifier in classifiers]

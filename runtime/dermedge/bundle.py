@@ -24,7 +24,9 @@ from dermedge import names
 from dermedge.arrays import Array
 from dermedge.errors import BundleError, LabelError
 from dermedge.files import write_atomically
+from dermedge.learning.fitting import Space
 from dermedge.learning.head import Calibration, Head
+from dermedge.learning.screening import Scope
 from dermedge.learning.whitening import Whitening
 
 FORMAT = 1
@@ -45,7 +47,6 @@ class MemberEntry(msgspec.Struct):
     size: Annotated[int, Meta(ge=32, le=1024)]
     graph: Digest
     self_test: Digest
-    whitening: Digest
 
 
 class HeadEntry(msgspec.Struct):
@@ -54,10 +55,13 @@ class HeadEntry(msgspec.Struct):
     fast: Calibration
     ensemble: Calibration
     tensors: Digest
+    aliases: dict[str, str] = {}
+    whitenings: tuple[Digest, ...] = ()  # one for each member; a tuned head has those of its bundle
 
 
 class Heads(msgspec.Struct):
     lesion: HeadEntry
+    modality: HeadEntry | None = None
 
 
 class _Versioned(msgspec.Struct):
@@ -68,6 +72,8 @@ class Manifest(_Versioned):
     preprocessing: str
     members: Annotated[list[MemberEntry], Meta(min_length=1, max_length=16)]
     heads: Heads
+    admitted: tuple[str, ...]  # the modalities that the lesion head answers for
+    max_distance: Annotated[float, Meta(gt=0)]
     parts: Annotated[dict[Digest, Annotated[int, Meta(ge=1)]], Meta(max_length=256)]  # sizes in bytes
 
     @classmethod
@@ -106,8 +112,14 @@ class Member:
 @dataclass(frozen=True)
 class Bundle:
     members: tuple[Member, ...]
-    space: tuple[Whitening, ...]
+    space: Space
     head: Head
+    scope: Scope
+
+    @property
+    def width(self) -> int:
+        """How many features the members give together."""
+        return self.head.means.shape[1]
 
     @cached_property
     def trunks(self) -> str:
@@ -122,19 +134,25 @@ class Bundle:
             parts[name := digest(data)] = data
             return name
 
-        members = [
-            MemberEntry(
-                member.depth,
-                member.size,
-                add(member.graph),
-                add(_save(input=member.test_input, output=member.test_output)),
-                add(_save(centre=w.centre, scale=w.scale, axes=w.axes.astype(np.float16), variances=w.variances)),
+        def add_head(space: Space, head: Head) -> HeadEntry:
+            entry = pack_head(head, add)
+            entry.whitenings = tuple(
+                add(
+                    _save(centre=own.centre, scale=own.scale, axes=own.axes.astype(np.float16), variances=own.variances)
+                )
+                for own in space
             )
-            for member, w in zip(self.members, self.space, strict=True)
+            return entry
+
+        members = [
+            MemberEntry(own.depth, own.size, add(own.graph), add(_save(input=own.test_input, output=own.test_output)))
+            for own in self.members
         ]
-        heads = Heads(pack_head(self.head, add))
+        modality = add_head(self.scope.modality_space, self.scope.modality) if self.scope.modality else None
+        heads = Heads(add_head(self.space, self.head), modality)
         sizes = {name: len(data) for name, data in parts.items()}
-        return msgspec.json.encode(Manifest(FORMAT, PREPROCESSING, members, heads, sizes)), parts
+        manifest = Manifest(FORMAT, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, sizes)
+        return msgspec.json.encode(manifest), parts
 
     @classmethod
     def unpack(cls, manifest_data: bytes, fetch: Callable[[str], bytes | None]) -> "Bundle":
@@ -146,19 +164,22 @@ class Bundle:
                 raise BundleError(f"part {name[:12]} is missing or altered")
             return data
 
-        members, space = [], []
-        for entry in manifest.members:
+        def member(entry: MemberEntry) -> Member:
             test = _Tensors(part(entry.self_test))
-            output = test.get("output", None)
             pixels = test.get("input", entry.size, entry.size, 3).astype(np.uint8)
-            members.append(Member(entry.depth, part(entry.graph), pixels, output))
-            tensors, width = _Tensors(part(entry.whitening)), len(output)
-            axes = tensors.get("axes", None, width)
-            scale = tensors.get("scale", width, positive=True)
-            variances = tensors.get("variances", len(axes) + 1, positive=True)
-            space.append(Whitening(tensors.get("centre", width), scale, axes, variances))
-        lesion = manifest.heads.lesion
-        return cls(tuple(members), tuple(space), unpack_head(lesion, part(lesion.tensors), tuple(space)))
+            return Member(entry.depth, part(entry.graph), pixels, test.get("output", None))
+
+        def head(entry: HeadEntry) -> tuple[Space, Head]:
+            if len(entry.whitenings) != len(members):
+                raise BundleError("a head does not have one whitening for each member")
+            pairs = zip(entry.whitenings, members, strict=True)
+            space = tuple(_whitening(part(name), len(own.test_output)) for name, own in pairs)
+            return space, unpack_head(entry, part(entry.tensors), space)
+
+        members = tuple(map(member, manifest.members))
+        modality_space, modality = head(manifest.heads.modality) if manifest.heads.modality else ((), None)
+        scope = Scope(manifest.max_distance, modality, modality_space, manifest.admitted)
+        return cls(members, *head(manifest.heads.lesion), scope)
 
     def write(self, path: Path) -> None:
         manifest, parts = self.pack()
@@ -191,11 +212,12 @@ class Bundle:
 
 
 def pack_head(head: Head, add: Callable[[bytes], str]) -> HeadEntry:
-    tensors = _save(counts=head.counts.astype(np.float32), means=head.means, weights=head.weights)
-    return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors))
+    more = {} if head.importance is None else {"importance": head.importance}
+    tensors = _save(counts=head.counts.astype(np.float32), means=head.means, weights=head.weights, **more)
+    return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors), head.aliases)
 
 
-def unpack_head(entry: HeadEntry, data: bytes, space: tuple[Whitening, ...]) -> Head:
+def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
     try:
         if names.distinct(map(names.checked, entry.classes)) != entry.classes:
             raise BundleError("the head has repeated or untidy class names")
@@ -204,7 +226,16 @@ def unpack_head(entry: HeadEntry, data: bytes, space: tuple[Whitening, ...]) -> 
     tensors, rows, width = _Tensors(data), len(entry.classes), sum(len(member.centre) for member in space)
     counts = tensors.get("counts", rows, positive=True).astype(np.float64)
     means, weights = tensors.get("means", rows, width), tensors.get("weights", rows, width + len(space))
-    return Head(entry.classes, counts, means, weights, entry.benign, entry.fast, entry.ensemble)
+    importance = tensors.get("importance", *weights.shape) if "importance" in tensors else None
+    return Head(
+        entry.classes, counts, means, weights, entry.benign, entry.fast, entry.ensemble, entry.aliases, importance
+    )
+
+
+def _whitening(data: bytes, width: int) -> Whitening:
+    tensors = _Tensors(data)
+    axes, scale = tensors.get("axes", None, width), tensors.get("scale", width, positive=True)
+    return Whitening(tensors.get("centre", width), scale, axes, tensors.get("variances", len(axes) + 1, positive=True))
 
 
 def _save(**tensors: Array) -> bytes:
@@ -217,6 +248,9 @@ class _Tensors:
             self._tensors = safetensors.numpy.load(data)
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise BundleError(f"a part is not valid safetensors: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def get(self, name: str, *shape: int | None, positive: bool = False) -> Array:
         """The tensor as float32. None in `shape` stands for any length."""

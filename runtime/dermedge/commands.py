@@ -12,6 +12,8 @@ from typing import NoReturn
 
 from dermedge.errors import DermedgeError
 
+Args = argparse.Namespace
+
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:

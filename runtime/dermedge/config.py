@@ -47,9 +47,15 @@ class FleetConfig(BrokerConfig, kw_only=True):
 
 
 class LearningConfig(Section):
-    memory: Annotated[int, Meta(ge=10, le=20_000)] = 1000
+    strategy: Literal["default", "naive", "ewc", "agem", "replay", "cumulative"] = "default"
+    memory: Annotated[int, Meta(ge=10, le=20_000)] = 2000
     delay_seconds: Seconds = 10
     pause_above_celsius: Annotated[float, Meta(ge=30, le=150)] = 75
+
+
+class DiscoveryConfig(Section):
+    pool_size: Annotated[int, Meta(ge=8, le=1000)] = 100
+    unattended: bool = False
 
 
 class PrivacyConfig(Section):
@@ -90,9 +96,14 @@ class Config(Section):
     port: Annotated[int, Meta(ge=1, le=65_535)] = DEFAULT_PORT
     threads: Annotated[int, Meta(ge=1, le=64)] = 1
     back_end: Literal["auto", "onnxruntime"] = "auto"
+    voting: Literal["soft", "majority"] = "soft"
+    admit_camera: bool = False
+    admit_modalities: list[str] = []
+    aliases: dict[str, Annotated[str, Meta(min_length=1)]] = {}
     camera: CameraConfig = field(default_factory=CameraConfig)
     handpiece: HandpieceConfig = field(default_factory=HandpieceConfig)
     learning: LearningConfig = field(default_factory=LearningConfig)
+    discovery: DiscoveryConfig = field(default_factory=DiscoveryConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     fleet: FleetConfig | None = None
 

@@ -54,7 +54,10 @@ def summarise(
         counts[label] += patients
         totals[label] = totals.get(label, 0) + patients * mean.astype(np.float64)
         seen[label] += 1
-        if seen[label] <= MAX_TUNING_GROUPS and (position := names.positions([label], classes)[0]) >= 0:
+        if (
+            seen[label] <= MAX_TUNING_GROUPS
+            and (position := names.positions([bundle.head.resolve(label)], classes)[0]) >= 0
+        ):
             recent.append((mean, position, patients))
     sums = {label: (counts[label], totals[label] / counts[label]) for label in sorted(counts)}
     if not tune or not recent:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cheroot.wsgi import Server
 
+from dermedge.accelerator import Accelerator
 from dermedge.capture import uri
 from dermedge.capture.camera import Camera
 from dermedge.capture.folder import WatchedFolder
@@ -27,6 +28,7 @@ from dermedge.heartbeats import Stop
 from dermedge.learner import Learner
 from dermedge.learning.groups import waiting
 from dermedge.problems import Problems
+from dermedge.reviewer import Reviewer
 from dermedge.service import Loop, supervised
 from dermedge.store.case import Case
 from dermedge.store.cases import open_database
@@ -40,8 +42,13 @@ class Daemon:
         self.config, self.problems = config, Problems()
         self.device = Device(config, db, self.problems)
         self.learner = Learner(self.device, self.problems)
-        self.fleet = config.fleet and FleetClient(config.fleet, self.device, self.learner, self.problems)
-        self.loops: list[Callable[[threading.Event], None]] = [self.learner.run]
+        self.reviewer = Reviewer(self.device, self.problems)
+        self.fleet = config.fleet and FleetClient(config.fleet, self.device, self.learner, self.reviewer, self.problems)
+        self.loops: list[Callable[[threading.Event], None]] = [
+            self.learner.run,
+            self.reviewer.run,
+            Accelerator(self.device, self.problems).run,
+        ]
         if self.fleet:
             self.loops.append(self.fleet.run)
         grab, button = None, None
@@ -74,17 +81,20 @@ class Daemon:
             "cases": sum(counts.values()),
             "labels": {label: count for label, count in counts.items() if label},
             "learning": {"busy": learning, "tuned": bool(model and model.tuned), "outcome": self.learner.outcome},
+            "drift": self.reviewer.drift,
+            "proposals": len(self.reviewer.proposals.open()),
             "fleet": self.fleet and self._fleet_status(self.fleet),
             "problems": list(self.problems.current.values()),
         }
 
     def _fleet_status(self, fleet: FleetClient) -> dict[str, Any]:
         outbox, groups, size = self.device.outbox, self.device.groups, self.config.privacy.group_size
+        kin = groups.kin(self.device.shareable(self.device.model)) if self.device.model else []
         return {
             "device": fleet.name,
             "link": fleet.link.problem or "connected",
             "sealed_groups": len(groups),
-            "patients_needed": {label: max(0, size - len(own[0])) for label, own in waiting(groups.kin()).items()},
+            "patients_needed": {label: max(0, size - len(own[0])) for label, own in waiting(kin).items()},
             "update": outbox.sequence,
             "outbox_bytes": len(outbox.payload or b""),
             "refusal": outbox.refusal,

@@ -1,7 +1,8 @@
 """The device's cases and its serving model, and what a clinician can do to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import msgspec
 
@@ -13,10 +14,12 @@ from dermedge.errors import BundleError, ConfigError, InferenceError, LabelError
 from dermedge.fleet.messages import Release
 from dermedge.inference import images
 from dermedge.inference.classifier import Classifier, Verdict
-from dermedge.learning.head import Head, Voter
+from dermedge.learning.examples import Examples
+from dermedge.learning.head import Head
+from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY, Scope
 from dermedge.problems import Problems
 from dermedge.store.case import Case
-from dermedge.store.cases import CaseStore
+from dermedge.store.cases import CaseStore, Labelled
 from dermedge.store.database import Database
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
@@ -28,7 +31,8 @@ class Model:
 
     bundle: Bundle
     release: Release | None  # None for a bundle from a file
-    classifier: Classifier  # with the bundle's head, or one tuned from it
+    classifier: Classifier  # with the bundle's head and scope, or this device's own
+    learned_to: int = 0  # the last label that the head has learned from, in the order of labelling
 
     @property
     def head(self) -> Head:
@@ -38,8 +42,14 @@ class Model:
     def tuned(self) -> bool:
         return self.head is not self.bundle.head
 
-    def with_head(self, head: Head) -> "Model":
-        return replace(self, classifier=Classifier(self.classifier.embedder, Voter(self.bundle.space, head)))
+    @property
+    def scope(self) -> Scope:
+        return self.classifier.screen.scope
+
+    def with_head(self, head: Head, learned_to: int = 0, reach: float = 1) -> "Model":
+        own = replace(self.bundle, head=head, scope=replace(self.scope, reach=reach))
+        classifier = Classifier(self.classifier.embedder, own, voting=self.classifier.voting)
+        return replace(self, classifier=classifier, learned_to=learned_to)
 
 
 class Who(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,13 +83,12 @@ class Device:
 
         If inference fails, the case is stored all the same, with no score.
         """
-        model = self._require_model()
+        model = self.require_model()
         patient, lesion = _reference(who.patient), _reference(who.lesion)
         try:
             verdict, features = model.classifier.examine(images.decode(image) if frame is None else frame)
-            declined = features is None
         except InferenceError as error:
-            verdict, features, declined = Verdict(f"error: {error}"), None, False
+            verdict, features = Verdict(f"error: {error}"), None
         with self.db.transaction():
             gap = self.config.privacy.examination_gap_seconds
             case = self.cases.add(
@@ -87,7 +96,6 @@ class Device:
                 verdict=verdict,
                 release=model.release.number if model.release else None,
                 examination=self.cases.examination(patient, who.next_patient, gap),
-                declined=declined,
                 file=file,
                 patient=patient,
                 lesion=lesion,
@@ -103,13 +111,15 @@ class Device:
         new_class: bool = False,
         patient: str | None = None,
         lesion: str | None = None,
+        provisional: bool = False,
     ) -> Case:
         """Give, correct or (with None) remove a label. `patient` and `lesion` stay as they are unless given."""
         with self.db.transaction():
             old = self.cases.get(number)
             label = None if label is None else self._class_name(label, new_class)
             patient = old.patient if patient is None else _reference(patient)
-            case = self.cases.amend(number, label, patient, old.lesion if lesion is None else _reference(lesion))
+            lesion = old.lesion if lesion is None else _reference(lesion)
+            case = self.cases.amend(number, label, patient, lesion, provisional)
         if case != old:
             self.on_label(old.label is not None)
         return case
@@ -124,6 +134,46 @@ class Device:
         if case.label:
             self.on_label(True)
 
+    def class_names(self) -> tuple[str, ...]:
+        """The release's classes, and those that people have added here."""
+        head = self.require_model().bundle.head
+        return names.distinct([*map(head.resolve, self.cases.labels_in_use()), *head.classes])
+
+    def labelled(self, model: Model) -> list[Labelled]:
+        """The cases that may be learned from.
+
+        One that was declined counts only once its modality or camera is admitted, or if it is of a new class, which
+        the model had no way to know.
+        """
+        head = model.bundle.head
+
+        @cache
+        def admitted(status: str, modality: str | None, label: str) -> bool:
+            if status == WRONG_MODALITY:
+                return names.positions([modality or ""], model.scope.admitted) != [-1]
+            new = names.positions([head.resolve(label)], head.classes) == [-1]
+            return status != UNFAMILIAR or new or self.config.admit_camera
+
+        cases = self.cases.labelled(model.bundle.trunks)
+        return [case for case in cases if admitted(case.status, case.modality, case.label)]
+
+    def shareable(self, model: Model) -> set[int]:
+        return {case.number for case in self.labelled(model) if not case.held_back and not case.provisional}
+
+    def examples(self, model: Model, cases: Sequence[Labelled]) -> Examples:
+        features = self.cases.features([case.number for case in cases], model.bundle)
+        return Examples(features, [model.bundle.head.resolve(case.label) for case in cases])
+
+    def prepare(self, bundle: Bundle, release: Release | None, old: Model | None = None) -> Model:
+        """A model that has passed its self-test. It shares the engine of `old` if the members are the same."""
+        config = self.config
+        if old and old.bundle.members == bundle.members:
+            bundle, embedder = replace(bundle, members=old.bundle.members), old.classifier.embedder
+        else:
+            embedder = Classifier.load(bundle, config.threads).embedder
+        scope = replace(bundle.scope, admitted=(*bundle.scope.admitted, *config.admit_modalities))
+        return Model(bundle, release, Classifier(embedder, replace(bundle, scope=scope), voting=config.voting))
+
     def serve(self, model: Model, retractions: int) -> bool:
         """Store and swap in a model, unless a label has been taken back since `retractions`."""
         with self.db.transaction():
@@ -137,7 +187,7 @@ class Device:
             self.db.set(head=None, head_tensors=None, head_retractions=retractions)
             if model.tuned:
                 entry = pack_head(model.head, self._keep_head_tensors)
-                self.db.set(head=msgspec.json.encode(entry), head_of=_mark(model.bundle))
+                self.db.set(head=msgspec.json.encode(entry), head_of=_mark(model.bundle), learned_to=model.learned_to)
         with self.db.transaction():  # an erasure may have slipped in after the commit
             self.model = model if retractions == self.cases.retractions else model.with_head(model.bundle.head)
         return True
@@ -151,15 +201,15 @@ class Device:
         self.db.set(head_tensors=data)
         return digest(data)
 
-    def _require_model(self) -> Model:
+    def require_model(self) -> Model:
         if not self.model:
             raise NotReadyError("no model yet: the device is waiting for the host's first release")
         return self.model
 
     def _class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)
-        own = [label for label in self.cases.label_counts() if label]
-        known = names.distinct([*own, *self._require_model().bundle.head.classes])
+        aliases = {names.identity(alias): names.checked(name) for alias, name in self.config.aliases.items()}
+        typed, known = self.require_model().head.resolve(names.resolve(typed, aliases)), self.class_names()
         if (position := names.positions([typed], known)[0]) >= 0:
             return known[position]
         if not new_class:
@@ -187,16 +237,19 @@ class Device:
                 if not config.fleet:
                     raise
                 problems.report("release", f"release {release.number} cannot serve, and is fetched again: {error}")
+        known = bundle.scope.modality.classes if bundle and bundle.scope.modality else ()
+        if bundle and -1 in names.positions(config.admit_modalities, known):
+            raise ConfigError(f"admit_modalities: the bundle's modalities are {', '.join(known) or 'none'}")
         if not bundle and not config.fleet:
             raise ConfigError("model: give a bundle with --model, or a [fleet] to get one from")
         return self._restore(bundle, None, problems) if bundle else None
 
     def _restore(self, bundle: Bundle, release: Release | None, problems: Problems) -> Model:
-        model = Model(bundle, release, Classifier.load(bundle, self.config.threads))
+        model = self.prepare(bundle, release)
         if (stored := self.db.get("head")) and self.db.get("head_of") == _mark(bundle):
             entry, tensors = msgspec.json.decode(stored, type=HeadEntry), self.db.get("head_tensors")
             if digest(tensors) == entry.tensors:
-                return model.with_head(unpack_head(entry, tensors, bundle.space))
+                return model.with_head(unpack_head(entry, tensors, bundle.space), self.db.get("learned_to"))
             problems.report("learning", "the tuned head is damaged, and is tuned again")
         return model
 

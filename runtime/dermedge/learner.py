@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from dermedge.arrays import Array
@@ -22,10 +21,11 @@ from dermedge.device import Device, Model
 from dermedge.errors import ImageError, InferenceError, UnknownCaseError
 from dermedge.fleet.messages import Release
 from dermedge.inference import images
-from dermedge.inference.classifier import Classifier
-from dermedge.learning.examples import Examples
-from dermedge.learning.head import Head, Voter
-from dermedge.learning.replay import Tuner, remember
+from dermedge.learning.head import Head
+from dermedge.learning.replay import restart
+from dermedge.learning.screening import Screen
+from dermedge.learning.tuning import improve, strategy
+from dermedge.lessons import gather
 from dermedge.problems import Problems
 from dermedge.thermal import Thermostat
 
@@ -96,13 +96,8 @@ class Learner:
     def install(self, release: Release) -> None:
         """Verify, self-test and tune a downloaded release while the old model serves, then swap it in."""
         with self._working():
-            bundle, old = self._device.db.bundle(release.manifest), self._device.model
-            if old and old.bundle.members == bundle.members:
-                bundle = replace(bundle, members=old.bundle.members)
-                classifier = Classifier(old.classifier.embedder, Voter(bundle.space, bundle.head))
-            else:
-                classifier = Classifier.load(bundle, self._device.config.threads)
-            self._adopt(Model(bundle, release, classifier))
+            device = self._device
+            self._adopt(device.prepare(device.db.bundle(release.manifest), release, device.model))
             log.info("serving release %d", release.number)
 
     @contextmanager
@@ -136,42 +131,35 @@ class Learner:
         while not device.serve(*self._tune(model, previous)):
             pass
         if device.config.fleet:
-            device.groups.seal(device.config.privacy.group_size)
-            self._embed_missing(model)  # for labels that came while tuning, and may have just been sealed
+            with device.db.transaction():
+                device.groups.seal(device.shareable(model), device.config.privacy.group_size)
             if self._compute(refresh_outbox, device, model):
                 self.on_update()
 
     def _tune(self, model: Model, previous: tuple[str, ...]) -> tuple[Model, int]:
         device = self._device
         with device.db.transaction():
-            retractions = device.cases.retractions
-            memory, held_back = self._examples(model, held_back=False), self._examples(model, held_back=True)
-            serving = device.model
-            fresh = device.head_is_stale or not serving or serving.bundle is not model.bundle
-        if not memory.labels:
+            retractions, serving = device.cases.retractions, device.model
+            kept = serving if serving and serving.bundle is model.bundle and not device.head_is_stale else None
+            learned_to = kept.learned_to if kept else 0
+            lesson, held_back, newest = gather(device, model, learned_to)
+        if not newest:
             self.outcome = None
             return model.with_head(model.bundle.head), retractions
 
-        def tune() -> tuple[Head, Head | None]:
-            tuner = Tuner(model.bundle.space, model.bundle.head, memory)
-            current = tuner.restart(previous) if fresh else model.head
-            return current, tuner.improve(current, held_back)
+        def tune() -> tuple[Head, Head | None, float]:
+            current = kept.head if kept else restart(lesson, previous)
+            better = improve(strategy(device.config.learning.strategy), lesson, current, held_back)
+            own = Screen(lesson.space, better or current, model.scope)
+            return current, better, own.reach_for(lesson.examples.features) if device.config.admit_camera else 1
 
-        current, better = self._compute(tune)
-        self.outcome = (
-            f"tuned on {len(memory.labels)} cases, checked on {len(held_back.labels)} held back"
-            if better
-            else "kept the serving head: a tuned one was worse on held-back cases or on the old classes"
-        )
-        log.info("%s", self.outcome)
-        return model.with_head(better or current), retractions
-
-    def _examples(self, model: Model, held_back: bool) -> Examples:
-        cases, trunks = self._device.cases, model.bundle.trunks
-        labels = dict(labelled := cases.labelled(trunks, held_back))
-        numbers = remember(labelled, self._device.config.learning.memory)
-        features = cases.features(numbers, trunks, model.bundle.head.means.shape[1])
-        return Examples(features, [labels[number] for number in numbers])
+        current, better, reach = self._compute(tune)
+        if better:
+            self.outcome = f"tuned on {len(lesson.examples.labels)} cases, checked on {len(held_back.labels)} held back"
+        elif newest > learned_to:
+            self.outcome = "kept the serving head: a tuned one was worse on held-back cases or on the old classes"
+        log.info("%s", self.outcome or "nothing new to learn")
+        return model.with_head(better or current, newest if better else learned_to, reach), retractions
 
     def _embed_missing(self, model: Model) -> None:
         """Features for labelled cases that were captured under other trunks, or while inference was failing."""

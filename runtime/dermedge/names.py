@@ -1,7 +1,7 @@
 """Names that people type. Spellings that differ only in letter case, spacing or Unicode form are one name."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from dermedge.errors import LabelError
 
@@ -25,6 +25,11 @@ def checked(name: str, what: str = "a class name") -> str:
     if not visible or len(name) > MAX_NAME_LENGTH or not visible.isprintable():
         raise LabelError(f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters, not {name[:120]!r}")
     return name
+
+
+def resolve(name: str, aliases: Mapping[str, str]) -> str:
+    """The class that a name stands for. The keys of `aliases` are identities."""
+    return aliases.get(identity(name), name) if aliases else name
 
 
 def positions(names: Iterable[str], classes: Iterable[str]) -> list[int]:

@@ -4,11 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dermedge import learner
+from dermedge.config import LearningConfig
 from dermedge.device import Who
 from dermedge.errors import InferenceError, LabelError
 from dermedge.learning import fitting
 from dermedge.learning.fitting import Points
-from dermedge.learning.replay import Tuner, remember
+from dermedge.learning.lesson import remember
 from support import CLASSES, NEW_CLASS, frame, jpeg, teach
 
 
@@ -22,7 +24,7 @@ def test_the_gradient_of_the_fit_is_right_for_cases_and_clouds(bundle):
     features = whitening.centre + whitening.scatter(9, rng).astype(np.float64)
     points = Points(features, np.arange(9) % 3, rng.uniform(1, 9, 9), rng.integers(0, 3, 9) / 2)
     objective = fitting._objective(
-        whitening, whitening.apply(features), points, np.bincount(points.labels, points.counts)
+        whitening, whitening.apply(features), points, np.bincount(points.labels, points.counts), 0.5
     )
     weights, step = rng.normal(0, 0.03, (2, 3, features.shape[1] + 1))
     slope = (objective(weights + 1e-4 * step)[0] - objective(weights - 1e-4 * step)[0]) / 2e-4
@@ -30,7 +32,7 @@ def test_the_gradient_of_the_fit_is_right_for_cases_and_clouds(bundle):
 
 
 def test_memory_is_bounded_balanced_and_recent():
-    cases = [(number, "common") for number in range(3, 1000)] + [(1, "rare"), (2, "RARE")]
+    cases = [(number, "common") for number in range(3, 1000)] + [(1, "rare"), (2, "rare")]
     kept = remember(cases, 10)
     assert kept == [1, 2, *range(992, 1000)]
     assert Counter(n % 3 for n in remember([(n, str(n % 3)) for n in range(99)], 30)) == {0: 10, 1: 10, 2: 10}
@@ -63,9 +65,7 @@ def test_a_head_that_forgets_an_old_class_is_refused_even_with_no_held_back_case
     daemon = make_daemon()
     teach(daemon.device, "even", 3)
     head = daemon.device.model.head
-    monkeypatch.setattr(
-        Tuner, "_tune", lambda self, local, strength: replace(head, weights=head.weights[::-1]) if strength else head
-    )
+    monkeypatch.setattr(learner, "strategy", lambda name: lambda *_: [replace(head, weights=head.weights[::-1])])
     daemon.learner.learn()
     assert not daemon.device.model.tuned
     assert "kept the serving head" in daemon.status()["learning"]["outcome"]
@@ -83,7 +83,7 @@ def test_an_erased_case_leaves_the_head_at_once_and_for_good(make_daemon):
 
 def test_a_case_erased_during_tuning_does_not_reach_the_head(make_daemon, monkeypatch):
     daemon = make_daemon()
-    doomed, improve = teach(daemon.device, NEW_CLASS, 1), Tuner.improve
+    doomed, improve = teach(daemon.device, NEW_CLASS, 1), learner.improve
     teach(daemon.device, "even", 2)
 
     def interrupted(*args):
@@ -91,7 +91,7 @@ def test_a_case_erased_during_tuning_does_not_reach_the_head(make_daemon, monkey
             daemon.device.erase(doomed.pop())
         return improve(*args)
 
-    monkeypatch.setattr(Tuner, "improve", interrupted)
+    monkeypatch.setattr(learner, "improve", interrupted)
     daemon.learner.learn()
     assert daemon.device.model.tuned
     assert NEW_CLASS not in daemon.device.model.head.classes
@@ -125,6 +125,38 @@ def test_a_capture_during_an_engine_failure_is_kept_with_no_score_and_learned_fr
         patch.setattr(daemon.device.model.classifier.embedder.engine, "run", fail)
         (number,) = teach(daemon.device, NEW_CLASS, 1)
     verdict = daemon.device.cases.get(number).verdict
-    assert verdict == {"status": "error: out of memory", "label": None, "probabilities": None, "refer": None}
+    assert (verdict.pop("status"), set(verdict.values())) == ("error: out of memory", {None})
     daemon.learner.learn()
     assert NEW_CLASS in daemon.device.model.head.classes
+
+
+@pytest.mark.parametrize("name", ["naive", "ewc", "agem", "replay", "cumulative", "default"])
+def test_each_strategy_learns_and_a_restart_changes_nothing(make_daemon, name):
+    """Two devices get the same two batches of labels; one is restarted between them."""
+    settings, heads = LearningConfig(strategy=name), []
+    for folder in ("steady", "restarted"):
+        daemon = make_daemon(folder, learning=settings)
+        for batch, patterns in enumerate([CLASSES, [*CLASSES, NEW_CLASS]]):
+            for pattern in patterns:
+                teach(daemon.device, pattern, 12 if pattern == NEW_CLASS else 3, prefix=f"{pattern}{batch}")
+            daemon.learner.learn()
+            assert daemon.device.model.tuned
+            if folder == "restarted":
+                daemon = make_daemon(folder, learning=settings)
+                daemon.learner.learn()
+        heads.append(daemon.device.model.head)
+    assert heads[0].weights == pytest.approx(heads[1].weights, abs=1e-4)
+    assert (heads[1].importance is not None) == (name == "ewc")
+    assert hits(daemon.device, NEW_CLASS) >= 6
+
+
+def test_cases_beyond_the_memory_still_count_by_their_mean(make_daemon):
+    daemon = make_daemon(learning=LearningConfig(memory=10))
+    teach(daemon.device, NEW_CLASS, 25)
+    daemon.learner.learn()
+    assert daemon.device.model.head.counts[-1] == 25
+
+
+def test_a_configured_alias_is_its_class(make_daemon):
+    device = make_daemon(aliases={"Spotted": "dotted"}).device
+    assert device.label(device.capture(jpeg(), Who()).number, "spotted ").label == "dotted"

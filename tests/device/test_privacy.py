@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dermedge import Verdict
 from dermedge.config import FleetConfig
 from dermedge.device import Who
 from dermedge.fleet.update import Update
@@ -58,7 +59,7 @@ def test_a_patient_with_many_images_weighs_no_more_than_the_others(daemon):
     ]
     assert sent_counts(daemon) == {"even": 5}
     bundle = device.model.bundle
-    rows = device.cases.features([*numbers, *(case.number for case in more)], bundle.trunks, bundle.head.means.shape[1])
+    rows = device.cases.features([*numbers, *(case.number for case in more)], bundle)
     expected = (rows[1:5].sum(axis=0) + rows[[0, *range(5, 14)]].mean(axis=0)) / 5
     assert Update.decode(device.outbox.payload).sums["even"][1] == pytest.approx(expected, abs=2e-3)
 
@@ -134,7 +135,7 @@ def test_any_two_sums_that_a_device_ever_sends_differ_by_three_patients_or_not_a
         for action, which, label in steps:
             present = cases.newest(100)
             if action == "add":
-                more = {"verdict": {}, "release": None, "declined": False, "examination": len(owners)}
+                more = {"verdict": Verdict("ok"), "release": None, "examination": len(owners)}
                 case = cases.add(bytes([len(owners)]), patient=PEOPLE[which], **more)
                 cases.put_features(case.number, "t", np.eye(70)[len(owners)])
                 owners.append(which)
@@ -143,7 +144,7 @@ def test_any_two_sums_that_a_device_ever_sends_differ_by_three_patients_or_not_a
             else:
                 case = present[which % len(present)]
             cases.erase(case.number) if action == "erase" else cases.amend(case.number, label, case.patient, None)
-            groups.seal(3)
+            groups.seal(range(100), 3)
             for name, sums in history.items():
                 sums.append(sum((n * mean for own, n, mean in groups.means("t") if own == name), np.zeros(70)))
     for sums in history.values():

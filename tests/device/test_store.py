@@ -15,7 +15,7 @@ def test_an_erased_case_leaves_no_trace_in_the_state_folder(make_daemon):
     daemon, image = make_daemon(), jpeg(seed=5)
     device, bundle = daemon.device, daemon.device.model.bundle
     number = device.label(device.capture(image, Who("Erika Mustermann"), "arm-0412.jpg").number, "even").number
-    features = device.cases.features([number], bundle.trunks, bundle.head.means.shape[1]).astype("<f2").tobytes()
+    features = device.cases.features([number], bundle).astype("<f2").tobytes()
     daemon.learner.learn()
 
     def traces():
@@ -34,7 +34,7 @@ def test_a_declined_frame_is_stored_and_labelled_but_not_learned_from(make_daemo
     daemon = make_daemon()
     case = daemon.device.label(daemon.device.capture(encode(frame() // 10), Who("p-0")).number, "even")
     daemon.learner.learn()
-    assert (case.verdict["status"], case.declined, case.label) == ("dark", True, "even")
+    assert (case.verdict["status"], case.label) == ("dark", "even")
     assert not daemon.device.model.tuned
 
 

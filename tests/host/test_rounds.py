@@ -14,6 +14,7 @@ from dermedge.errors import MessageError
 from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples, balanced_accuracy
 from dermedge_host.errors import FleetError
+from dermedge_host.fleet import decisions
 from dermedge_host.fleet.aggregation import Aggregator
 from dermedge_host.fleet.rounds import close_round
 from dermedge_host.fleet.state import HostState
@@ -117,8 +118,8 @@ def test_a_new_class_spreads_only_once_approved_under_one_name(state, make_updat
     send(state, make_update(2, [NEW_CLASS], ["VEILED"]))
     assert (close_round(state), state.proposed()) == (None, ["Veiled"])
     with pytest.raises(FleetError, match="waiting: Veiled"):
-        state.approve("other")
-    state.approve("veiled")
+        decisions.approve(state, "other")
+    decisions.approve(state, "veiled")
     close_round(state)
     assert (head(state).classes[-1], head(state).counts[-1], state.proposed()) == ("Veiled", 20, [])
 
@@ -169,3 +170,41 @@ def test_wrong_shapes_are_refused_and_other_trunks_never_mix(state, make_update)
     send(state, make_update(1, sums=narrow, trunks="0" * 64))
     assert close_round(state) is None
     assert "other trunks" in state.devices()[0]["problem"]
+
+
+def test_a_renamed_class_keeps_its_weights_and_its_old_name_still_counts(state, bundle, make_update):
+    decisions.rename(state, "Even", "plain")
+    decisions.rename(state, "plain", "flat")
+    close_round(state)
+    assert (head(state).weights == bundle.head.weights).all()
+    assert (head(state).resolve("EVEN"), head(state).benign) == ("flat", ("dotted", "flat"))
+    send(state, make_update(1))
+    close_round(state)
+    row = head(state).classes.index("flat")
+    assert (head(state).counts[row], state.proposed()) == (pytest.approx(bundle.head.counts[row] + 10), [])
+    decisions.rename(state, "flat", "even")
+    close_round(state)
+    assert head(state).classes == bundle.head.classes
+
+
+def test_a_merged_class_has_both_counts_and_is_benign_only_if_both_were(state, bundle, unseen):
+    decisions.rename(state, "ringed", "EVEN")
+    close_round(state)
+    merged, counts = head(state), dict(zip(bundle.head.classes, bundle.head.counts, strict=True))
+    assert (merged.classes, merged.benign) == (("dotted", "even", "streaked"), ("dotted",))
+    assert merged.counts[1] == pytest.approx(counts["even"] + counts["ringed"])
+    assert (
+        balanced_accuracy(bundle.space, merged, Examples(unseen.features, [*map(merged.resolve, unseen.labels)])) > 0.7
+    )
+    decisions.rename(state, "dotted", "even")
+    for old, new, cause in (("streaked", "even", "into one"), ("x", "y", "neither")):
+        with pytest.raises(FleetError, match=cause):
+            decisions.rename(state, old, new)
+    assert "streaked" in state.base().head.classes
+
+
+def test_a_proposed_name_can_be_merged_into_a_class(state, make_update):
+    send(state, make_update(1, labels=["evn", *CLASSES[1:]]))
+    decisions.rename(state, "evn", "even")
+    close_round(state)
+    assert (state.proposed(), len(head(state).classes), state.releases(1)[0]["updates"]) == ([], 4, {"d1": 1})

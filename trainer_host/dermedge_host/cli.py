@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from dermedge import config
-from dermedge.commands import execute, print_json, stop_on_signal
+from dermedge.commands import Args, execute, print_json, stop_on_signal
 from dermedge.errors import ConfigError
 from dermedge.tables import table
 from dermedge_host.config import HostConfig
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Args = argparse.Namespace
 DATA = "a folder with one subfolder a class, or a CSV with image and label columns"
 
 
@@ -50,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if trains and work is not demo:
             own.add_argument("--out", type=Path, required=True, metavar="BUNDLE")
             own.add_argument("--benign", action="append", metavar="CLASS", help="needs no referral; repeat for each")
+            own.add_argument("--modality", type=Path, metavar="DATA", help="images labelled by modality")
+            own.add_argument("--upright", action="store_true", help="never turn images in training (not for skin)")
         return own.add_argument
 
     command(train, trains=True)("data", type=Path, metavar="DATA", help=DATA)
@@ -74,6 +75,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     command(serve, state=True)("--broker", metavar="URL", help="default mqtt://127.0.0.1:1883")
     command(status, state=True)("--json", action="store_true")
     command(approve, state=True)("name", metavar="CLASS")
+    add = command(rename, state=True)
+    add("old", metavar="OLD")
+    add("new", metavar="NEW")
+    command(admit, state=True)("modality", metavar="MODALITY")
     command(forget, state=True)("device", metavar="DEVICE")
     execute(parser, argv)
 
@@ -170,11 +175,12 @@ def status(args: Args) -> None:
             d["release"],
             d["update"],
             sum(d["patients"].values()),
+            d["drift"],
             d["problem"],
         )
         for d in devices
     ]
-    print(table([("device", "online", "release", "update", "patients", "problem"), *rows]))
+    print(table([("device", "online", "release", "update", "patients", "drift", "problem"), *rows]))
     if proposed:
         print(f"\nnew classes that wait for `dermedge-host approve`: {', '.join(proposed)}")
     if objection:
@@ -183,9 +189,29 @@ def status(args: Args) -> None:
 
 def approve(args: Args) -> None:
     """let a class that a device has added spread to the fleet"""
+    from dermedge_host.fleet import decisions
+
     with _state(args) as (_, state):
-        state.approve(args.name)
+        decisions.approve(state, args.name)
     print("approved; it joins the next release")
+
+
+def rename(args: Args) -> None:
+    """rename a class, merge it into another, or give it an alias"""
+    from dermedge_host.fleet import decisions
+
+    with _state(args) as (_, state):
+        decisions.rename(state, args.old, args.new)
+    print("done; it takes effect with the next release")
+
+
+def admit(args: Args) -> None:
+    """let the lesion head answer for another modality, and learn from its cases"""
+    from dermedge_host.fleet import decisions
+
+    with _state(args) as (_, state):
+        decisions.admit(state, args.modality)
+    print("admitted from the next release on")
 
 
 def forget(args: Args) -> None:
@@ -208,9 +234,12 @@ def _train(args: Args, samples: "Sequence[Sample]") -> "tuple[Bundle, list[Sampl
     args.out.parent.mkdir(parents=True, exist_ok=True)  # fail before the long work
     if args.out.is_dir():
         raise ConfigError(f"--out: {args.out} is a folder; name the bundle's file")
-    from dermedge_host import training
+    from dermedge_host import data
 
-    return training.train(samples, args.weights, args.benign)
+    modalities = data.load(args.modality) if args.modality else []
+    from dermedge_host import training  # slow, so after the data has been checked
+
+    return training.train(samples, args.weights, args.benign, modalities, args.upright)
 
 
 def _save(path: Path, bundle: "Bundle", validation: "Sequence[Sample]") -> None:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 SIZES = (112, 160, 224)  # the first member is the fast one
 PROBE_IMAGES = 1600
-WORTH_THE_TIME = 0.01  # the macro AUC that each step deeper must gain
+WORTH_THE_TIME = 0.08  # the share of the remaining error, 1 - AUC, that each step deeper must save the fast member
 
 
 def choose(model: Any, samples: Sequence[data.Sample], labels: Array, families: Array) -> list[tuple[str, int]]:
@@ -28,11 +28,14 @@ def choose(model: Any, samples: Sequence[data.Sample], labels: Array, families: 
     chosen = np.sort(np.concatenate([order[labels[order] == label][:quota] for label in np.unique(labels)]))
     scores = _scores(model, [samples[position] for position in chosen], labels[chosen], families[chosen])
     log.info("macro AUC by depth: %s", ", ".join(f"{depth} {score:.3f}" for depth, score in scores.items()))
-    merits = {depth: score - WORTH_THE_TIME * step for step, (depth, score) in enumerate(scores.items())}
-    ranked = sorted(merits, key=lambda depth: -merits[depth])
+
+    def ranked(cost: float) -> list[str]:
+        return sorted(scores, key=lambda depth: (1 + cost) ** list(scores).index(depth) * (1.002 - scores[depth]))
+
     # Members of different depths make different mistakes. The deeper of the two best gains more from a large input.
-    others = [depth for depth in scores if depth in ranked[:2]]
-    return list(zip([ranked[0], *others], SIZES, strict=True))
+    fast, (best, *rest) = ranked(WORTH_THE_TIME)[0], ranked(WORTH_THE_TIME / 5)
+    others = best, next(depth for depth in rest if depth != fast)
+    return list(zip([fast, *sorted(others, key=list(scores).index)], SIZES, strict=True))
 
 
 def _scores(model: Any, samples: Sequence[data.Sample], labels: Array, families: Array) -> dict[str, float]:

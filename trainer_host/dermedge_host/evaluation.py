@@ -16,14 +16,15 @@ log = logging.getLogger(__name__)
 def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
     """Images of a class that the bundle lacks count as wrong."""
     known = classifier.classes
-    classes = names.distinct([*known, *sorted(sample.label for sample in samples)])
+    truth = [classifier.voter.head.resolve(sample.label) for sample in samples]
+    classes = names.distinct([*known, *sorted(truth)])
     if unknown := classes[len(known) :]:
         log.warning("the bundle has no class %s; those images count as wrong", ", ".join(unknown))
     probabilities, refer = np.zeros((len(samples), len(classes))), np.zeros(len(samples), bool)
     for row, verdict in enumerate(data.each_frame(samples, lambda _, frame: classifier.classify(frame), "Classifying")):
         if verdict.probabilities:
             probabilities[row, : len(known)], refer[row] = list(verdict.probabilities.values()), verdict.refer
-    labels = np.array(names.positions((sample.label for sample in samples), classes))
+    labels = np.array(names.positions(truth, classes))
     referred = np.array(names.positions(classes, classifier.voter.head.benign)) < 0
     return score(classes, labels, probabilities, refer, referred)
 

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
 from dermedge.arrays import Array
-from dermedge.learning.fitting import Points, fit
+from dermedge.learning.fitting import Points, Space, fit
 from dermedge.learning.head import Calibration, Head
 from dermedge.learning.whitening import Whitening
 
@@ -42,11 +42,10 @@ def estimate_whitening(points: Points) -> Whitening:
 
 
 def fit_head(
-    points: Points, widths: Sequence[int], classes: Sequence[str], benign: Sequence[str]
-) -> tuple[tuple[Whitening, ...], Head]:
+    points: Points, widths: Sequence[int], classes: Sequence[str], benign: Sequence[str] = ()
+) -> tuple[Space, Head]:
     """Each member's whitening, and a head that is not yet calibrated."""
     blocks = np.split(points.features, np.cumsum(widths)[:-1], axis=1)
     space = tuple(estimate_whitening(replace(points, features=block)) for block in blocks)
-    merged, weights = points.merged(), fit(space, points).astype(np.float32)
-    neutral = Calibration()
+    merged, weights, neutral = points.merged(), fit(space, points).astype(np.float32), Calibration()
     return space, Head(tuple(classes), merged.counts, merged.features, weights, tuple(benign), neutral, neutral)

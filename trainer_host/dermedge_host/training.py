@@ -16,7 +16,8 @@ from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.learning.fitting import Points
 from dermedge.learning.groups import is_held_back
 from dermedge.learning.head import Head, Voter
-from dermedge_host import data, depth, heads, trunks
+from dermedge.learning.screening import Scope, distance
+from dermedge_host import data, depth, heads, scope, trunks
 from dermedge_host.calibration import calibrate
 from dermedge_host.errors import DataError
 from dermedge_host.progress import progress
@@ -29,9 +30,14 @@ VIEWS_A_CLASS = 1500  # small classes get up to 8 turned and mirrored views of e
 
 
 def train(
-    samples: Sequence[data.Sample], weights: Path | None = None, benign: Sequence[str] | None = None
+    samples: Sequence[data.Sample],
+    weights: Path | None = None,
+    benign: Sequence[str] | None = None,
+    modalities: Sequence[data.Sample] = (),
+    upright: bool = False,
 ) -> tuple[Bundle, list[data.Sample]]:
-    """The bundle, and the held-back samples, which took no part in it."""
+    """The bundle, and the held-back samples, which took no part in it. `upright` images are never turned."""
+    scope.modalities(modalities)  # fail before the long work
     classes = sorted({sample.label for sample in samples}, key=names.identity)
     if unknown := [name for name in benign or () if names.positions([name], classes) == [-1]]:
         raise DataError(f"--benign names {unknown[0]!r}, but the classes are {', '.join(classes)}")
@@ -47,12 +53,16 @@ def train(
     log.info("members: %s", ", ".join(f"{member.depth} at {member.size} px" for member in members))
     embedder = Embedder(members, OnnxEngine([member.graph for member in members]))
     list(data.each_frame(validation, lambda *_: None, "Checking held-back images"))
-    points, images = _embed(embedder, samples, labels, families)
+    points, images = _embed(embedder, samples, labels, families, 2 if upright else 8)
     widths = [len(member.test_output) for member in members]
     space, head = heads.fit_head(points, widths, classes, ISIC_BENIGN if benign is None else benign)
     if head.referred.all():
         log.warning("no class is marked benign, so every verdict will say 'refer'; name them with --benign")
-    return Bundle(members, space, _calibrated(head, points, images, widths, families)), validation
+    plain = np.unique(images, return_index=True)[1]
+    head, limits = _cross_validated(head, points, plain, families[images], widths)
+    if modalities:
+        limits = scope.with_modality(limits, embedder, modalities, points.features[plain])
+    return Bundle(members, space, head, limits), validation
 
 
 def _hold_back(classes: Sequence[str], labels: Array, families: Array) -> Array:
@@ -68,13 +78,15 @@ def _hold_back(classes: Sequence[str], labels: Array, families: Array) -> Array:
     return held
 
 
-def _embed(embedder: Embedder, samples: Sequence[data.Sample], labels: Array, families: Array) -> tuple[Points, Array]:
+def _embed(
+    embedder: Embedder, samples: Sequence[data.Sample], labels: Array, families: Array, most: int
+) -> tuple[Points, Array]:
     """A point for each view, and the image that each is of. A lesion or patient counts once, as in an update."""
-    views = np.clip(VIEWS_A_CLASS // np.bincount(labels)[labels], 2, 8)
+    views = np.clip(VIEWS_A_CLASS // np.bincount(labels)[labels], 2, most)
 
     def embed(position: int, frame: Array) -> list[Array]:
         inputs = embedder.prepare(frame)
-        others = np.random.default_rng(position).permutation(7)[: views[position] - 1] + 1
+        others = np.random.default_rng(position).permutation(most - 1)[: views[position] - 1] + 1
         return [embedder.features([_view(pixels, view) for pixels in inputs]) for view in (0, *others)]
 
     features = np.array([row for rows in data.each_frame(samples, embed, "Extracting features") for row in rows])
@@ -89,17 +101,20 @@ def _view(pixels: Array, number: int) -> Array:
     return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if number % 2 else pixels, (0, 2, 1, 3)[number // 2]))
 
 
-def _calibrated(head: Head, points: Points, images: Array, widths: Sequence[int], families: Array) -> Head:
-    """Calibrate on out-of-fold logits: there are ten times as many of them as held-back images."""
-    plain = np.unique(images, return_index=True)[1]
+def _cross_validated(
+    head: Head, points: Points, plain: Array, families: Array, widths: Sequence[int]
+) -> tuple[Head, Scope]:
+    """Calibrate on out-of-fold results for the `plain` views: there are ten times as many as held-back images."""
     labels = points.labels[plain]
-    logits = np.full((2, len(labels), len(head.classes)), -30.0)
-    for fold in progress(heads.folds(labels, families), "Calibrating", heads.FOLDS, "fold"):
-        rest = ~fold[images]
-        present, renumbered = np.unique(points.labels[rest], return_inverse=True)
-        others = Points.cases(points.features[rest], renumbered, points.counts[rest])
-        space, trial = heads.fit_head(others, widths, [head.classes[label] for label in present], head.benign)
+    logits, distances = np.full((2, len(labels), len(head.classes)), -30.0), np.zeros(len(labels))
+    for fold in progress(heads.folds(points.labels, families), "Calibrating", heads.FOLDS, "fold"):
+        others, unseen = points[~fold], points.features[plain[fold[plain]]]
+        present, renumbered = np.unique(others.labels, return_inverse=True)
+        space, trial = heads.fit_head(
+            replace(others, labels=renumbered), widths, [head.classes[n] for n in present], ()
+        )
+        distances[fold[plain]] = distance(space, trial, unseen)
         for table, fast in zip(logits, (True, False), strict=True):
-            table[np.ix_(fold, present)] = Voter(space, trial, fast).logits(points.features[plain[fold]])
+            table[np.ix_(fold[plain], present)] = Voter(space, trial, fast).logits(unseen)
     fast_one, ensemble = (calibrate(table, labels, head.referred) for table in logits)
-    return replace(head, fast=fast_one, ensemble=ensemble)
+    return replace(head, fast=fast_one, ensemble=ensemble), scope.by_distance(distances)

@@ -55,7 +55,7 @@ def make_member(model: Any, depth: str, size: int) -> Member:
 def reference_features(model: Any, taps: Sequence[str], pixels: Array) -> dict[str, Array]:
     """What timm's own forward pass gives at each tap."""
     maps: dict[Any, Array] = {}
-    norms = {tap: norm for _, norm, tap, _ in _layers(model) if tap in taps}
+    norms = {tap: norm for _, norm, tap, _ in layers(model) if tap in taps}
     hooks = [
         norm.register_forward_hook(lambda module, _, output: maps.update({module: output[0].numpy().copy()}))
         for norm in norms.values()
@@ -66,8 +66,8 @@ def reference_features(model: Any, taps: Sequence[str], pixels: Array) -> dict[s
         model.forward_features(torch.from_numpy(normalised).permute(2, 0, 1)[None])
     for hook in hooks:
         hook.remove()
-    windows = {tap: _window(maps[norms[tap]].shape[-1]) for tap in taps}
-    return {tap: np.sqrt(maps[norms[tap]] @ window @ window) for tap, window in windows.items()}
+    windows = {tap: window(maps[norms[tap]].shape[-1]) for tap in taps}
+    return {tap: np.sqrt(maps[norms[tap]] @ own @ own) for tap, own in windows.items()}
 
 
 def export(model: Any, taps: Sequence[str], size: int) -> bytes:
@@ -78,7 +78,7 @@ def export(model: Any, taps: Sequence[str], size: int) -> bytes:
     flow = graph.add("Sub", flow, graph.constant(mean.reshape(1, 3, 1, 1)))
     pooled: dict[str, str] = {}
     outputs, side = [flow], size
-    for conv, norm, tap, skip in _layers(model):
+    for conv, norm, tap, skip in layers(model):
         gain = _numbers(norm.weight) / np.sqrt(_numbers(norm.running_var) + norm.eps)
         kernel = _numbers(conv.weight) * gain[:, None, None, None]
         if conv is model.conv_stem:
@@ -97,7 +97,7 @@ def export(model: Any, taps: Sequence[str], size: int) -> bytes:
                 break
     joined = graph.add("Flatten", graph.add("Concat", *(pooled[tap] for tap in taps), axis=1))
     graph.nodes.append(helper.make_node("Sqrt", [joined], ["features"]))
-    width = sum(conv.out_channels for conv, _, tap, _ in _layers(model) if tap in taps)
+    width = sum(conv.out_channels for conv, _, tap, _ in layers(model) if tap in taps)
     frame = helper.make_tensor_value_info("frame", TensorProto.UINT8, [1, size, size, 3])
     features = helper.make_tensor_value_info("features", TensorProto.FLOAT, [1, width])
     body = helper.make_graph(graph.nodes, "member", [frame], [features], graph.constants)
@@ -105,7 +105,7 @@ def export(model: Any, taps: Sequence[str], size: int) -> bytes:
     return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
 
 
-def _layers(model: Any) -> Iterator[tuple[Any, Any, str, bool]]:
+def layers(model: Any) -> Iterator[tuple[Any, Any, str, bool]]:
     """Each convolution, its norm, its tap's name, and whether the input of its block is added to it."""
     first = model.blocks[0][0]
     yield model.conv_stem, model.bn1, "", False
@@ -123,7 +123,7 @@ def _numbers(tensor: torch.Tensor) -> Array:
     return tensor.detach().numpy().astype(np.float64)
 
 
-def _window(side: int) -> Array:
+def window(side: int) -> Array:
     weights = np.exp(-(((np.arange(side) + 0.5) / side - 0.5) ** 2) / (2 * POOL_WIDTH**2))
     return (weights / weights.sum()).astype(np.float32)
 
@@ -148,6 +148,6 @@ class _Graph:
     def pool(self, flow: str, channels: int, side: int) -> str:
         # As two depthwise convolutions, pooling stays in the memory layout that engines keep between layers.
         for shape in ((side, 1), (1, side)):
-            kernel = np.broadcast_to(_window(side).reshape(shape), (channels, 1, *shape))
+            kernel = np.broadcast_to(window(side).reshape(shape), (channels, 1, *shape))
             flow = self.conv(flow, kernel, np.zeros(channels), group=channels)
         return flow

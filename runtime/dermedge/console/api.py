@@ -1,6 +1,6 @@
 """The daemon's HTTP API. It answers only requests made to a loopback name, and none from another site's page."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -40,7 +40,14 @@ class _Label(msgspec.Struct, forbid_unknown_fields=True):
 class _Listing(msgspec.Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1_000_000)] = 100
     before: Annotated[int, Meta(ge=1, le=2**62)] = 2**62
-    unlabelled: bool = False
+    only: Literal["unlabelled", "worth-labelling", "suspect"] | None = None
+
+
+class _Naming(msgspec.Struct, forbid_unknown_fields=True):
+    proposals: Annotated[list[int], Meta(min_length=1)]
+    label: str
+    new_class: bool = False
+    left_out: list[int] = []
 
 
 Query = TypeVar("Query")
@@ -50,12 +57,17 @@ def _query(kind: type[Query]) -> Query:
     return msgspec.convert(request.args.to_dict(), kind, strict=False)
 
 
+def _body(kind: type[Query]) -> Query:
+    request.max_content_length = 100_000
+    return msgspec.json.decode(request.get_data(), type=kind)
+
+
 def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value) + b"\n", status, mimetype="application/json")
 
 
 def create_app(daemon: "Daemon") -> Flask:
-    app, device = Flask(__name__, static_folder=None), daemon.device
+    app, device, reviewer = Flask(__name__, static_folder=None), daemon.device, daemon.reviewer
     app.config["MAX_CONTENT_LENGTH"] = MAX_FILE_BYTES
 
     @app.before_request
@@ -98,7 +110,11 @@ def create_app(daemon: "Daemon") -> Flask:
     @app.get("/v1/cases")
     def cases() -> Response:
         listing = _query(_Listing)
-        return _json(device.cases.newest(listing.limit, listing.before, listing.unlabelled))
+        if listing.only == "worth-labelling":
+            return _json(reviewer.worth_labelling(listing.limit))
+        if listing.only == "suspect":
+            return _json(reviewer.suspects(listing.limit))
+        return _json(device.cases.newest(listing.limit, listing.before, unlabelled=bool(listing.only)))
 
     @app.get("/v1/cases/<int:number>")
     def case(number: int) -> Response:
@@ -111,14 +127,31 @@ def create_app(daemon: "Daemon") -> Flask:
 
     @app.put("/v1/cases/<int:number>/label")
     def label(number: int) -> Response:
-        request.max_content_length = 10_000
-        body = msgspec.json.decode(request.get_data(), type=_Label)
+        body = _body(_Label)
         return _json(device.label(number, body.label, body.new_class, body.patient, body.lesion))
 
     @app.delete("/v1/cases/<int:number>")
     def erase(number: int) -> Response:
         device.erase(number)
         return _json({"erased": number})
+
+    @app.get("/v1/proposals")
+    def proposals() -> Response:
+        return _json(reviewer.proposals.open())
+
+    @app.post("/v1/proposals")
+    def propose() -> Response:
+        return _json(reviewer.propose())
+
+    @app.post("/v1/proposals/name")
+    def name() -> Response:
+        body = _body(_Naming)
+        return _json({"labelled": reviewer.accept(body.proposals, body.label, body.new_class, body.left_out)})
+
+    @app.delete("/v1/proposals/<int:number>")
+    def dismiss(number: int) -> Response:
+        reviewer.dismiss(number)
+        return _json({"dismissed": number})
 
     @app.post("/v1/learn")
     def learn() -> Response:

@@ -33,6 +33,17 @@ class Client:
     def erase(self, number: int) -> Any:
         return self._call("DELETE", f"cases/{number}")
 
+    def proposals(self, refresh: bool = False) -> Any:
+        return self._call("POST" if refresh else "GET", "proposals")
+
+    def name(self, proposals: list[int], label: str, **more: object) -> Any:
+        return self._call(
+            "POST", "proposals/name", json.dumps({"proposals": proposals, "label": label, **more}).encode()
+        )
+
+    def dismiss(self, number: int) -> Any:
+        return self._call("DELETE", f"proposals/{number}")
+
     def learn(self) -> Any:
         """Learn from the labels so far, without the usual delay."""
         return self._call("POST", "learn")

@@ -15,6 +15,7 @@ from dermedge.fleet.messages import Chunk, Receipt, Release, Status, Topics, dec
 from dermedge.fleet.signing import verify
 from dermedge.learner import Learner
 from dermedge.problems import Problems
+from dermedge.reviewer import Reviewer
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,11 @@ class _Retry:
 
 
 class FleetClient:
-    def __init__(self, config: FleetConfig, device: Device, learner: Learner, problems: Problems) -> None:
+    def __init__(
+        self, config: FleetConfig, device: Device, learner: Learner, reviewer: Reviewer, problems: Problems
+    ) -> None:
         self._key, self._device, self._learner, self._problems = config.host_key, device, learner, problems
+        self._reviewer = reviewer
         self.name = config.device or device.outbox.store_id
         self._topics = topics = Topics(config.name)
         self._offline = Event(topics.up(self.name, "status"), msgspec.json.encode(Status(online=False)))
@@ -122,7 +126,7 @@ class FleetClient:
     def _tell_status(self) -> None:
         # Other problems can name a file or a case, so only this one leaves the device.
         release, problem = self._device.release, self._problems.current.get("release")
-        status = Status(True, release.number if release else None, problem and problem[:500])
+        status = Status(True, release.number if release else None, problem and problem[:500], self._reviewer.drift)
         if status != self._told:
             self._told = status
             self.link.send(self._topics.up(self.name, "status"), msgspec.json.encode(status), retain=True)

@@ -1,6 +1,6 @@
 """Topics and payloads, version 1. Decoding checks size, types and ranges, and raises only MessageError."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -16,6 +16,7 @@ Number = Annotated[int, Meta(ge=0, le=2**53)]
 Offset = Annotated[int, Meta(ge=0, le=MAX_BUNDLE_BYTES)]
 StoreId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 Reason = Annotated[str, Meta(max_length=500)]
+Drift = Literal["inputs", "errors"]
 
 
 class Topics:
@@ -55,6 +56,7 @@ class Status(msgspec.Struct):
     online: bool
     release: Number | None = None
     problem: Reason | None = None
+    drift: Annotated[list[Drift], Meta(max_length=2)] = []
 
 
 class Fetch(msgspec.Struct):

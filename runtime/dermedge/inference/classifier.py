@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 import msgspec
 import numpy as np
@@ -18,36 +18,45 @@ from dermedge.inference.images import read_image
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.quality import flaw
 from dermedge.learning.head import Voter
+from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY, Screen
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Voting = Literal["soft", "majority"]
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """`status` is "ok", or why there is no answer; with no answer, the other fields are None."""
+    """`status` is "ok", or why there is no answer; with no answer, only `modality` may have a value."""
 
     status: str
     label: str | None = None
     probabilities: dict[str, float] | None = None
     refer: bool | None = None
+    agreement: float | None = None  # the share of members that chose the label
+    modality: str | None = None  # if the bundle has a modality head
 
 
 class Classifier:
     """Classifies frames with one bundle. Threads may share it."""
 
-    def __init__(self, embedder: Embedder, voter: Voter) -> None:
-        self.embedder, self.voter = embedder, voter
+    def __init__(self, embedder: Embedder, bundle: Bundle, fast: bool = False, voting: Voting = "soft") -> None:
+        self.embedder, self.voting = embedder, voting
+        self.voter = Voter(bundle.space, bundle.head, fast)
+        self.screen = Screen(bundle.space, bundle.head, bundle.scope, fast)
 
     @classmethod
-    def load(cls, bundle: str | os.PathLike[str] | Bundle, threads: int = 1, fast: bool = False) -> "Classifier":
+    def load(
+        cls, bundle: str | os.PathLike[str] | Bundle, threads: int = 1, fast: bool = False, voting: Voting = "soft"
+    ) -> "Classifier":
         """Verify and self-test a bundle. `fast` runs the first member alone instead of the ensemble."""
         if threads < 1:
             raise ConfigError(f"threads must be at least 1, not {threads}")
+        if voting not in get_args(Voting):
+            raise ConfigError(f"voting must be 'soft' or 'majority', not {voting!r}")
         if not isinstance(bundle, Bundle):
             bundle = Bundle.read(Path(bundle))
         members = bundle.members[:1] if fast else bundle.members
-        engine = OnnxEngine([member.graph for member in members], threads)
-        return cls(Embedder(members, engine), Voter(bundle.space, bundle.head, fast))
+        return cls(Embedder(members, OnnxEngine([member.graph for member in members], threads)), bundle, fast, voting)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -58,17 +67,25 @@ class Classifier:
         return self.examine(rgb)[0]
 
     def examine(self, rgb: Array) -> tuple[Verdict, Array | None]:
-        """The verdict, and the features that it rests on; a frame that is turned away has none."""
+        """The verdict, and the features that it rests on; a frame of poor quality has none."""
         inputs = self.embedder.prepare(rgb)
-        if reason := flaw(inputs[0], enlarged=min(rgb.shape[:2]) < len(inputs[0])):
+        reason = flaw(inputs[0], enlarged=min(rgb.shape[:2]) < len(inputs[0]))
+        if reason in ("dark", "empty") or (reason and not self.screen.scope.modality):
             return Verdict(reason), None
         features = self.embedder.features(inputs)
-        probabilities = self.voter.probabilities(features)
+        modality, admitted = self.screen.modality(features)
+        if reason:  # paper is white and studio skin is smooth, so these keep their modality
+            return Verdict(reason, modality=modality), None
+        if not admitted:
+            return Verdict(WRONG_MODALITY, modality=modality), features
+        if self.screen.strangeness(features) > self.screen.scope.reach:
+            return Verdict(UNFAMILIAR, modality=modality), features
+        probabilities, winner, agreement = self.voter.vote(features, self.voting == "majority")
         if not np.isfinite(probabilities).all():
             raise InferenceError("the head gave non-finite probabilities")
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
-        label = self.classes[probabilities.argmax()]
-        return Verdict("ok", label, by_class, bool(self.voter.refer(probabilities))), features
+        refer = self.voter.refer(probabilities, winner)
+        return Verdict("ok", self.classes[winner], by_class, refer, agreement, modality), features
 
     def classify_files(self, paths: Iterable[Path]) -> Iterator[tuple[Verdict, str | None]]:
         """A verdict for each file, in order, on all cores; beside it the error, if the file or the engine failed."""

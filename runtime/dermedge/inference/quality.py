@@ -4,6 +4,8 @@ import numpy as np
 
 from dermedge.arrays import Array
 
+FLAWS = ("dark", "overexposed", "empty", "blurred")
+
 # Each limit lies just outside what the HAM10000 and PAD-UFES-20 training images show.
 DARK = 50  # nine tenths of the frame are darker in every channel
 CLIPPED = 250  # half of the frame has at least this much green, the last channel but one to clip on skin
@@ -14,7 +16,7 @@ BLOCKS = 8
 
 
 def flaw(pixels: Array, enlarged: bool) -> str | None:
-    """Why a square input is unusable: "dark", "overexposed", "empty" or "blurred". One `enlarged` is always soft."""
+    """Why a square input is unusable, as one of FLAWS. One that was `enlarged` is always soft, and no flaw."""
     sparse = pixels[2::4, 2::4]
     brightest = np.maximum(np.maximum(sparse[..., 0], sparse[..., 1]), sparse[..., 2])
     if np.count_nonzero(brightest >= DARK) < 0.1 * brightest.size:

@@ -18,10 +18,25 @@ class Examples:
     features: Array
     labels: Sequence[str]
 
+    def __add__(self, other: "Examples") -> "Examples":
+        if not other.labels:
+            return self
+        return Examples(np.concatenate([self.features, other.features]), [*self.labels, *other.labels])
+
     def of(self, classes: Sequence[str]) -> tuple[Array, Array]:
         """The features of the examples that belong to these classes, and their class positions."""
         labels = np.array(names.positions(self.labels, classes), dtype=int)
         return self.features[labels >= 0], labels[labels >= 0]
+
+
+def anchors(space: Space, head: Head, count: int, rng: np.random.Generator) -> Examples:
+    """Features drawn from a head's statistics, as many for each class. They are nobody's own."""
+    labels = np.arange(count) % len(head.classes)
+    return Examples(head.means[labels] + _scatter(space, count, rng), [head.classes[label] for label in labels])
+
+
+def _scatter(space: Space, count: int, rng: np.random.Generator) -> Array:
+    return np.hstack([whitening.scatter(count, rng) for whitening in space])
 
 
 def balanced_shares(labels: Array) -> Array:
@@ -40,12 +55,11 @@ def balanced_accuracy(space: Space, head: Head, examples: Examples) -> float:
 def lost_recall(space: Space, head: Head, old: Head) -> Array:
     """For each class of `old`, how much worse `head` tells it from the others of `old`.
 
-    It is measured on anchors: features drawn from the statistics of `old`, which are nobody's own. Members are scored
-    one by one, since anchors lack the errors that real images give all members at once.
+    It is measured on anchors of `old`, member by member: anchors lack the errors that real images give all members
+    at once.
     """
-    rng = np.random.default_rng(0)
     origin = old.means[0]
-    scattered = origin + np.hstack([whitening.scatter(ANCHORS, rng) for whitening in space])
+    scattered = origin + _scatter(space, ANCHORS, np.random.default_rng(0))
 
     def recalls(own: Head) -> Array:
         voter, columns = Voter(space, own), np.array(names.positions(old.classes, own.classes))

@@ -38,6 +38,9 @@ class Points:
     def __add__(self, other: "Points") -> "Points":
         return Points(*(np.concatenate(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def __getitem__(self, rows: Array) -> "Points":
+        return Points(*(values[rows] for values in vars(self).values()))
+
     def merged(self) -> "Points":
         """One cloud for each class that has points, in class order."""
         labels = np.unique(self.labels)
@@ -55,14 +58,18 @@ def members(space: Space) -> Iterator[tuple[Whitening, slice, slice]]:
         start = stop
 
 
-def fit(space: Space, points: Points, start: Array | None = None) -> Array:
+def whiten(space: Space, features: Array) -> Array:
+    return np.hstack([whitening.apply(features[:, columns]) for whitening, columns, _ in members(space)])
+
+
+def fit(space: Space, points: Points, start: Array | None = None, penalty: float = PENALTY) -> Array:
     """Weights, a row for each class, whose logits treat all classes as equally common. Every class needs a point."""
     totals = np.bincount(points.labels, points.counts)
     blocks = []
     for whitening, features, weights in members(space):
         rows = whitening.apply(points.features[:, features])
         first = np.zeros((len(totals), rows.shape[1])) if start is None else start[:, weights].astype(np.float64)
-        blocks.append(_minimise(_objective(whitening, rows, points, totals), first))
+        blocks.append(_minimise(_objective(whitening, rows, points, totals, penalty), first))
     return np.hstack(blocks)
 
 
@@ -74,7 +81,7 @@ def softmax(logits: Array) -> Array:
 Objective = Callable[[Array], tuple[float, Array]]
 
 
-def _objective(whitening: Whitening, rows: Array, points: Points, totals: Array) -> Objective:
+def _objective(whitening: Whitening, rows: Array, points: Points, totals: Array, penalty: float) -> Objective:
     # Half of the imbalance is undone by weighting cases, and half by offsetting logits while fitting.
     shares = points.counts / np.sqrt(totals[points.labels])
     shares /= shares.sum()
@@ -94,8 +101,8 @@ def _objective(whitening: Whitening, rows: Array, points: Points, totals: Array)
         logits -= logits.max(axis=1, keepdims=True)
         logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
         mass = np.exp(logs) * shares[:, None]
-        loss = -shares @ (logs * truth).sum(axis=1) + PENALTY / 2 * np.vdot(weights, weights)
-        gradient = (mass - truth * shares[:, None]).T.astype(rows.dtype) @ rows + PENALTY * weights
+        loss = -shares @ (logs * truth).sum(axis=1) + penalty / 2 * np.vdot(weights, weights)
+        gradient = (mass - truth * shares[:, None]).T.astype(rows.dtype) @ rows + penalty * weights
         if has_clouds:
             confusion = truth.T @ (mass * points.spread[:, None])
             confusion = confusion + confusion.T

@@ -1,6 +1,6 @@
 """A head: classes, their statistics, and the weights that turn every member's features into a vote."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import msgspec
@@ -25,6 +25,11 @@ class Head:
     benign: tuple[str, ...]
     fast: Calibration
     ensemble: Calibration
+    aliases: dict[str, str] = field(default_factory=dict)  # from the identity of a former name to its class
+    importance: Array | None = None  # of each weight, for EWC
+
+    def resolve(self, name: str) -> str:
+        return names.resolve(name, self.aliases)
 
     @property
     def clouds(self) -> Points:
@@ -67,6 +72,16 @@ class Voter:
     def probabilities(self, features: Array) -> Array:
         return softmax(self.logits(features) * self.calibration.sharpness)
 
-    def refer(self, probabilities: Array) -> Array:
-        risky = probabilities @ self._referred >= self.calibration.refer_from
-        return risky | self._referred[probabilities.argmax(axis=-1)]
+    def vote(self, features: Array, majority: bool) -> tuple[Array, int, float]:
+        """For one frame: the probabilities, the winning class, and the share of members that chose it.
+
+        The soft vote averages members' logits. It also breaks ties in a majority vote.
+        """
+        logits = np.array(self.member_logits(features), np.float64)
+        probabilities = softmax(logits.sum(axis=0) * (self.calibration.sharpness / len(logits)))
+        votes = np.bincount(logits.argmax(axis=1), minlength=len(probabilities))
+        winner = int((probabilities + 2 * votes if majority else probabilities).argmax())
+        return probabilities, winner, int(votes[winner]) / len(logits)
+
+    def refer(self, probabilities: Array, winner: int) -> bool:
+        return bool(self._referred[winner] or probabilities @ self._referred >= self.calibration.refer_from)

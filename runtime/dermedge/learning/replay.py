@@ -1,76 +1,54 @@
-"""Tuning of the device's own serving head.
+"""The default strategy: replay of the device's memory beside class statistics.
 
-The release's classes are replayed from their statistics, beside a bounded, class-balanced memory of this device's
-cases. A tuned head serves only if it is no worse on held-back cases and on the release's classes.
+The release's classes, and the cases that the memory has no room for, are replayed from their counts and means. The
+fit is convex and starts afresh, so the order in which labels came does not matter.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from dataclasses import replace
 
 import numpy as np
 
 from dermedge import names
-from dermedge.learning.examples import Examples, balanced_accuracy, lost_recall
-from dermedge.learning.fitting import Points, Space, fit
+from dermedge.learning.fitting import PENALTY, Points, fit
 from dermedge.learning.head import Head
+from dermedge.learning.lesson import Lesson
 
-STRENGTHS = (1, 0.3, 0.1)  # the weight of a case, in each try
-# Anchors come from another clinic's statistics, so any real adaptation moves their recall a little.
-MEAN_RECALL_SLACK = 0.02
-CLASS_RECALL_SLACK = 0.10
-
-
-def remember(cases: Sequence[tuple[int, str]], capacity: int) -> list[int]:
-    """Choose from (number, label) pairs: classes take turns, each giving its newest case."""
-    by_class = defaultdict(list)
-    for number, label in sorted(cases, reverse=True):
-        by_class[names.identity(label)].append(number)
-    turns = chain.from_iterable(zip_longest(*by_class.values()))
-    return sorted(islice((number for number in turns if number is not None), capacity))
+STRENGTHS = (1, 0.5, 0.2)  # of the cases of the release's classes, in each try
+MIN_GROWTH = 0.2
 
 
-def forgets(space: Space, head: Head, old: Head) -> bool:
-    """Whether `head` is worse than `old` on the classes of `old`."""
-    lost = lost_recall(space, head, old)
-    return bool(lost.mean() > MEAN_RECALL_SLACK or lost.max() > CLASS_RECALL_SLACK)
+def replay_with_statistics(lesson: Lesson, serving: Head) -> Iterator[Head]:
+    classes = lesson.classes(lesson.released)
+    yield from (_tune(lesson, classes, strength) for strength in STRENGTHS)
+    if -1 in names.positions(classes, serving.classes):
+        yield _tune(lesson, classes, 0)
 
 
-class Tuner:
-    def __init__(self, space: Space, released: Head, memory: Examples) -> None:
-        self._space, self._released, self._memory = space, released, memory
-        self._correction = released.correction(space)
-        self._local = names.distinct([*released.classes, *memory.labels])[len(released.classes) : names.MAX_CLASSES]
+def restart(lesson: Lesson, previous: Sequence[str]) -> Head:
+    """The release's head, with those classes of the previous serving head that only this device knows."""
+    old = lesson.released.classes
+    local = lesson.classes(lesson.released)[len(old) :]
+    return _tune(lesson, (*old, *(name for name in local if names.positions([name], previous) != [-1])), 0)
 
-    def restart(self, previous: Sequence[str]) -> Head:
-        """The release's head, with those classes of the previous serving head that only this device knows."""
-        found = names.positions(self._local, previous)
-        return self._tune([name for name, position in zip(self._local, found, strict=True) if position >= 0], 0)
 
-    def improve(self, serving: Head, held_back: Examples) -> Head | None:
-        """The boldest tuned head that is no worse than the serving one, if any is."""
-        bar = balanced_accuracy(self._space, serving, held_back) if held_back.labels else None
-        for head in self._candidates(serving):
-            holds = bar is None or balanced_accuracy(self._space, head, held_back) >= bar - 1e-9
-            if holds and not forgets(self._space, head, self._released):
-                return head
-        return None
-
-    def _candidates(self, serving: Head) -> Iterator[Head]:
-        if self._memory.labels:
-            yield from (self._tune(self._local, strength) for strength in STRENGTHS)
-        if -1 in names.positions(self._local, serving.classes):
-            yield self._tune(self._local, 0)
-
-    def _tune(self, local: Sequence[str], strength: float) -> Head:
-        """Add the classes `local`; cases of the release's own classes count `strength` each."""
-        released = self._released
-        classes = (*released.classes, *local)
-        features, labels = self._memory.of(classes)
-        counts = np.where(labels < len(released.classes), strength, 1.0)
-        used = counts > 0
-        if not used.any():
-            return released
-        points = released.clouds + Points.cases(features[used], labels[used], counts[used])
-        correction = np.pad(self._correction, ((0, len(local)), (0, 0)))
-        return released.refitted(classes, points, fit(self._space, points) + correction)
+def _tune(lesson: Lesson, classes: tuple[str, ...], strength: float) -> Head:
+    space, released = lesson.space, lesson.released
+    features, labels = lesson.examples.of(classes)
+    own = Points.cases(features, labels, np.ones(len(labels)))
+    for position, (count, mean) in zip(names.positions(lesson.evicted, classes), lesson.evicted.values(), strict=True):
+        if position >= 0:
+            own += Points.clouds(mean[None].astype(np.float32), np.array([position]), np.array([count]))
+    # No old class may grow by more than all do together. Else a new camera's many cases of a class that the release
+    # has few of would drown out what that class looks like through the old one.
+    old = len(released.classes)
+    totals = np.bincount(own.labels, own.counts, len(classes))[:old]
+    room = max(MIN_GROWTH, totals.sum() / released.counts.sum()) * released.counts
+    factors = np.pad(strength * np.minimum(1, room / totals.clip(1)), (0, len(classes) - old), constant_values=1)
+    own = replace(own, counts=own.counts * factors[own.labels])
+    if not own.counts.any():
+        return released
+    points = released.clouds + own[own.counts > 0]
+    correction = np.pad(released.correction(space), ((0, len(classes) - old), (0, 0)))
+    penalty = PENALTY * np.sqrt(released.counts.sum() / points.counts.sum())  # more cases need less restraint
+    return released.refitted(classes, points, fit(space, points, penalty=penalty) + correction)

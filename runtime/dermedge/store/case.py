@@ -14,8 +14,8 @@ class Case(msgspec.Struct):
     lesion: str | None
     verdict: dict[str, Any]
     release: int | None
-    declined: bool
     label: str | None
     labelled_at: str | None
+    provisional: bool
     held_back: bool
     sealed_group: int | None

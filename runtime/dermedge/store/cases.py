@@ -9,21 +9,37 @@ import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from dermedge import names
 from dermedge.arrays import Array
-from dermedge.bundle import digest
+from dermedge.bundle import Bundle, digest
 from dermedge.errors import UnknownCaseError
+from dermedge.inference.classifier import Verdict
+from dermedge.inference.quality import FLAWS
 from dermedge.learning.groups import is_held_back
+from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY
 from dermedge.store.case import Case
 from dermedge.store.database import Database
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
 
+SURE_FROM = 0.6  # a verdict with a lower probability is doubtful
+
 _SELECT = f"SELECT {', '.join(Case.__struct_fields__)} FROM cases"
+
+
+class Labelled(NamedTuple):
+    number: int
+    label: str
+    label_order: int
+    provisional: bool
+    held_back: bool
+    status: str
+    modality: str | None
 
 
 def open_database(state: Path) -> Database:
@@ -55,10 +71,9 @@ class CaseStore:
         self,
         image: bytes,
         *,
-        verdict: object,
+        verdict: Verdict,
         release: int | None,
         examination: int,
-        declined: bool,
         file: str | None = None,
         patient: str | None = None,
         lesion: str | None = None,
@@ -74,7 +89,9 @@ class CaseStore:
                 lesion=lesion,
                 verdict=msgspec.json.encode(verdict).decode(),
                 release=release,
-                declined=declined,
+                status=verdict.status,
+                modality=verdict.modality,
+                doubtful=_is_doubtful(verdict),
                 held_back=_held_back(patient, lesion, mark),
                 fingerprint=mark,
             )
@@ -97,17 +114,29 @@ class CaseStore:
         with self._db.transaction():
             return self._db.one("SELECT data FROM images WHERE number = ?", self.get(number).number)
 
-    def amend(self, number: int, label: str | None, patient: str | None, lesion: str | None) -> Case:
+    def amend(
+        self, number: int, label: str | None, patient: str | None, lesion: str | None, provisional: bool = False
+    ) -> Case:
         with self._db.transaction():
             case = self.get(number)
-            if (label, patient, lesion) != (case.label, case.patient, case.lesion):
+            if (label, patient, lesion, provisional) != (case.label, case.patient, case.lesion, case.provisional):
                 self._retract(case)
-                mark = self._db.one("SELECT fingerprint FROM cases WHERE number = ?", number)
-                when = case.labelled_at if label == case.label else _now() if label else None
-                self._db.query(
-                    "UPDATE cases SET (label, labelled_at, patient, lesion, held_back) = (?,?,?,?,?) WHERE number = ?",
-                    *(label, when, patient, lesion, _held_back(patient, lesion, mark), number),
+                mark, guess = (
+                    self._db.one("SELECT fingerprint FROM cases WHERE number = ?", number),
+                    case.verdict["label"],
                 )
+                columns = {
+                    "label": label,
+                    "labelled_at": case.labelled_at if label == case.label else _now() if label else None,
+                    "label_order": self._db.increment("labels"),
+                    "provisional": provisional,
+                    "corrected": bool(label and guess and names.identity(label) != names.identity(guess)),
+                    "patient": patient,
+                    "lesion": lesion,
+                    "held_back": _held_back(patient, lesion, mark),
+                }
+                settings = ", ".join(f"{name} = ?" for name in columns)
+                self._db.query(f"UPDATE cases SET {settings} WHERE number = ?", *columns.values(), number)
             return self.get(number)
 
     def erase(self, number: int) -> Case:
@@ -124,14 +153,31 @@ class CaseStore:
     def label_counts(self) -> dict[str | None, int]:
         return dict(self._db.query("SELECT label, count(*) FROM cases GROUP BY label"))
 
-    def labelled(self, trunks: str, held_back: bool) -> list[tuple[int, str]]:
-        """Number and label of the cases that have both a label and features."""
-        sql = "SELECT number, label FROM cases JOIN features USING (number) WHERE label IS NOT NULL AND trunks = ?"
-        return self._db.query(f"{sql} AND held_back = ?", trunks, held_back)
+    def labels_in_use(self) -> list[str]:
+        """Provisional ones are left out: such a name has had nobody's confirmation."""
+        sql = "SELECT DISTINCT label FROM cases WHERE label IS NOT NULL AND NOT provisional"
+        return [label for (label,) in self._db.query(sql)]
+
+    def labelled(self, trunks: str) -> list[Labelled]:
+        """The cases that have both a label and features, in the order of labelling."""
+        sql = f"SELECT {', '.join(Labelled._fields)} FROM cases JOIN features USING (number)"
+        rows = self._db.query(f"{sql} WHERE label IS NOT NULL AND trunks = ? ORDER BY label_order", trunks)
+        return list(map(Labelled._make, rows))
+
+    def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
+        """The newest cases that have features; if `askable`, only lesion images that no person has labelled."""
+        only = f"AND (label IS NULL OR provisional) AND status != '{WRONG_MODALITY}'" if askable else ""
+        sql = f"SELECT number FROM cases JOIN features USING (number) WHERE trunks = ? {only}"
+        return [number for (number,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", trunks, limit)]
+
+    def corrections(self, limit: int) -> list[bool]:
+        """For the newest cases with a verdict and a person's label, whether the two differ."""
+        sql = "SELECT corrected FROM cases WHERE label IS NOT NULL AND NOT provisional AND status = 'ok'"
+        return [bool(flag) for (flag,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", limit)]
 
     def lacking_features(self, trunks: str) -> list[int]:
         known = "SELECT number FROM features WHERE trunks = ?"
-        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND NOT declined AND number NOT IN ({known})"
+        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND status NOT IN {FLAWS} AND number NOT IN ({known})"
         return [number for (number,) in self._db.query(sql, trunks)]
 
     def put_features(self, number: int, trunks: str, features: Array) -> None:
@@ -139,8 +185,8 @@ class CaseStore:
         sql = "INSERT OR REPLACE INTO features SELECT number, ?, ? FROM cases WHERE number = ?"
         self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)
 
-    def features(self, numbers: Sequence[int], trunks: str, width: int) -> Array:
-        rows = np.empty((len(numbers), width), np.float32)
+    def features(self, numbers: Sequence[int], bundle: Bundle) -> Array:
+        rows, trunks = np.empty((len(numbers), bundle.width), np.float32), bundle.trunks
         for row, number in zip(rows, numbers, strict=True):
             data = self._db.one("SELECT data FROM features WHERE number = ? AND trunks = ?", number, trunks)
             row[:] = np.frombuffer(data, "<f2")
@@ -162,8 +208,14 @@ class CaseStore:
         cases = [Case(*row) for row in self._db.query(f"{_SELECT} {clause}", *values)]
         for case in cases:
             case.verdict = json.loads(str(case.verdict))
-            case.declined, case.held_back = bool(case.declined), bool(case.held_back)
+            case.provisional, case.held_back = bool(case.provisional), bool(case.held_back)
         return cases
+
+
+def _is_doubtful(verdict: Verdict) -> bool:
+    if not verdict.probabilities:
+        return verdict.status == UNFAMILIAR
+    return verdict.agreement != 1 or max(verdict.probabilities.values()) < SURE_FROM
 
 
 def _held_back(patient: str | None, lesion: str | None, mark: str) -> bool:

@@ -62,6 +62,11 @@ class Database:
                 with self._connection:
                     yield
 
+    @property
+    def changes(self) -> int:
+        """Rises with every write through this connection."""
+        return self._connection.total_changes
+
     def query(self, sql: str, *values: object) -> list[Any]:
         with self._guard():
             return self._connection.execute(sql, values).fetchall()

@@ -1,6 +1,6 @@
 """Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -25,17 +25,19 @@ class GroupStore:
     def __len__(self) -> int:
         return self._db.one("SELECT count(*) FROM sealed_groups")
 
-    def kin(self) -> list[groups.Kin]:
+    def kin(self, shareable: Container[int]) -> list[groups.Kin]:
+        """Every case, since any can tie two others to one patient; only `shareable` ones wait for a group."""
         sql = """SELECT number, patient, lesion, examination, fingerprint,
-                        CASE WHEN sealed_group IS NULL AND NOT held_back AND NOT declined THEN label END,
+                        CASE WHEN sealed_group IS NULL THEN label END,
                         fingerprint IN sent_images
                  FROM cases ORDER BY number"""
-        return [groups.Kin(*row) for row in self._db.query(sql)]
+        cases = map(groups.Kin._make, self._db.query(sql))
+        return [case if case.number in shareable else case._replace(waiting_as=None) for case in cases]
 
-    def seal(self, size: int) -> None:
+    def seal(self, shareable: Container[int], size: int) -> None:
         db = self._db
         with db.transaction():
-            for group in groups.seal(self.kin(), size):
+            for group in groups.seal(self.kin(shareable), size):
                 number = db.insert("sealed_groups", label=group.label, patients=len(group.patients))
                 for cases in group.patients:
                     share = 1 / (len(group.patients) * len(cases))

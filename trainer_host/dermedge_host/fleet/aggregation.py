@@ -32,19 +32,19 @@ class Aggregator:
     def aggregate(self, updates: Iterable[Update], approved: Sequence[str], weights_from: int) -> Head:
         """Classes outside the base count only if `approved`, weights only if they started from `weights_from` on."""
         base = self.base.head
-        classes = names.distinct([*base.classes, *approved])[: names.MAX_CLASSES]
+        classes = names.distinct([*base.classes, *map(base.resolve, approved)])[: names.MAX_CLASSES]
         correction = np.pad(self._base_correction, ((0, len(classes) - len(base.classes)), (0, 0)))
         counts: Counter[tuple[int, int]] = Counter()  # by class and cloud
         sums: dict[tuple[int, int], Array] = {}
         for number, update in enumerate(update for update in updates if update.trunks == self.base.trunks):
             tuned_on = 0
-            for position, label in _known(update.sums, classes):
+            for position, label in _known(update.sums, classes, base):
                 (count, mean), key = update.sums[label], (position, number % CLOUDS_A_CLASS)
                 counts[key] += count
                 sums[key] = sums.get(key, 0) + count * mean.astype(np.float64)
-                tuned_on += count if names.positions([label], update.weights) != [-1] else 0
+                tuned_on += count if names.positions([classes[position]], update.weights) != [-1] else 0
             if update.started_from >= weights_from:
-                for position, label in _known(update.weights, classes):
+                for position, label in _known(update.weights, classes, base):
                     correction[position] += tuned_on * update.weights[label].astype(np.float64)
         if not counts:
             return base
@@ -56,5 +56,7 @@ class Aggregator:
         return base.refitted(tuple(classes[position] for position in present), points, weights)
 
 
-def _known(labels: Collection[str], classes: Sequence[str]) -> list[tuple[int, str]]:
-    return [pair for pair in zip(names.positions(labels, classes), labels, strict=True) if pair[0] >= 0]
+def _known(labels: Collection[str], classes: Sequence[str], base: Head) -> list[tuple[int, str]]:
+    return [
+        pair for pair in zip(names.positions(map(base.resolve, labels), classes), labels, strict=True) if pair[0] >= 0
+    ]

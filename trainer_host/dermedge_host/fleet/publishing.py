@@ -26,7 +26,7 @@ def publish(state: HostState, bundle: Bundle, validation: Sequence[data.Sample])
     """Make the bundle the base of all later releases. Only the validation images' features are kept."""
     embedder = Classifier.load(bundle).embedder
     rows = list(data.each_frame(validation, lambda _, frame: embedder.embed(frame), "Reading validation images"))
-    features = np.array(rows, np.float32).reshape(-1, bundle.head.means.shape[1])
+    features = np.array(rows, np.float32).reshape(-1, bundle.width)
     _ = state.key  # must exist before the first release
     before = state.releases(1)
     with state.db.transaction():

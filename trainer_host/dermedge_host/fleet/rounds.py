@@ -44,8 +44,8 @@ def close_round(state: HostState) -> Release | None:
 class _Round:
     def __init__(self, state: HostState) -> None:
         self._state, self._db = state, state.db
-        self._base = base = state.db.bundle(state.db.get("base"))
-        self._aggregator, self._validation = Aggregator(base), state.validation(base.head.means.shape[1])
+        self._base = base = state.base()
+        self._aggregator, self._validation = Aggregator(base), state.validation(base)
         self._last = state.release
         self._number = self._last.number + 1 if self._last else 1
         self._restart = bool(self._db.get("restart")) or not self._last

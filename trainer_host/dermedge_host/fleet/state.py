@@ -5,6 +5,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples
 from dermedge.store.database import Database
 from dermedge_host.errors import FleetError
+from dermedge_host.fleet.renaming import renamed
 
 MAX_DEVICES = 100_000
 
@@ -68,16 +70,28 @@ class HostState:
         with self.db.transaction():
             self.db.set(
                 base=self.db.put_bundle(bundle),
-                base_shape=json.dumps([bundle.trunks, bundle.head.means.shape[1], len(bundle.members)]),
+                base_shape=json.dumps([bundle.trunks, bundle.width, len(bundle.members)]),
                 validation_labels=json.dumps(validation.labels),
                 validation_features=validation.features.astype("<f4").tobytes(),
             )
             self.db.query("UPDATE updates SET set_aside = NULL, in_release = 0")
-            self._changed(restart=True)
+            self.note_change(restart=True)
 
-    def validation(self, width: int) -> Examples:
-        features = np.frombuffer(self.db.get("validation_features"), "<f4").reshape(-1, width)
-        return Examples(features, json.loads(self.db.get("validation_labels")))
+    def base(self) -> Bundle:
+        """The published bundle, with the operator's names and admissions."""
+        if not self.db.get("base"):
+            raise FleetError("nothing is published yet; run `dermedge-host publish BUNDLE`")
+        bundle = self.db.bundle(self.db.get("base"))
+        more = [name for (name,) in self.db.query("SELECT name FROM admitted_modalities ORDER BY name")]
+        scope = replace(bundle.scope, admitted=names.distinct([*bundle.scope.admitted, *more]))
+        head = renamed(bundle.space, bundle.head, self.aliases)
+        if len(head.classes) < 2:
+            raise FleetError("that would merge all of the bundle's classes into one")
+        return replace(bundle, head=head, scope=scope)
+
+    def validation(self, base: Bundle) -> Examples:
+        features = np.frombuffer(self.db.get("validation_features"), "<f4").reshape(-1, base.width)
+        return Examples(features, [base.head.resolve(label) for label in json.loads(self.db.get("validation_labels"))])
 
     def receive(self, device: str, update: Update, payload: bytes) -> None:
         """Keep an update, unless it is a repeat or out of date. Once this returns, it may be confirmed."""
@@ -96,8 +110,8 @@ class HostState:
             if not rows and db.one("SELECT count(*) FROM updates") >= MAX_DEVICES:
                 raise MessageError(f"the fleet already has {MAX_DEVICES:,} devices")
             # A renamed device must not count twice.
-            renamed = db.one("SELECT sequence FROM updates WHERE store = ? AND device != ?", store, device)
-            if renamed and renamed >= update.sequence:
+            before = db.one("SELECT sequence FROM updates WHERE store = ? AND device != ?", store, device)
+            if before and before >= update.sequence:
                 return
             db.query("DELETE FROM updates WHERE store = ?", store)
             db.insert(
@@ -109,7 +123,7 @@ class HostState:
                 patients=json.dumps({label: count for label, (count, _) in update.sums.items()}),
                 payload=payload,
             )
-            self._changed(restart=bool(renamed) or update.withdrawals != withdrawals)
+            self.note_change(restart=bool(before) or update.withdrawals != withdrawals)
 
     def check_shapes(self, update: Update) -> None:
         trunks, features, members = json.loads(self.db.get("base_shape", "[null, 0, 0]"))
@@ -126,7 +140,14 @@ class HostState:
             last = self.db.one("SELECT release FROM statuses WHERE device = ?", device)
             if last is not None or self.db.one("SELECT count(*) FROM statuses") < MAX_DEVICES:
                 release = status.release if status.online else last
-                self.db.insert("statuses", device=device, online=status.online, release=release, problem=status.problem)
+                self.db.insert(
+                    "statuses",
+                    device=device,
+                    online=status.online,
+                    release=release,
+                    problem=status.problem,
+                    drift=" and ".join(status.drift) or None,
+                )
 
     def forget(self, device: str) -> None:
         with self.db.transaction():
@@ -135,32 +156,39 @@ class HostState:
             self.db.query("REPLACE INTO forgotten SELECT store, sequence FROM updates WHERE device = ?", device)
             for table in ("updates", "statuses"):
                 self.db.query(f"DELETE FROM {table} WHERE device = ?", device)
-            self._changed(restart=True)
+            self.note_change(restart=True)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return dict(self.db.query("SELECT identity, name FROM aliases ORDER BY identity"))
 
     @property
     def approved(self) -> list[str]:
         return [name for (name,) in self.db.query("SELECT name FROM approved_classes ORDER BY rowid")]
 
+    def classes(self) -> tuple[str, ...]:
+        """Those of the latest release, and those approved since."""
+        released = json.loads(self.db.one("SELECT classes FROM releases ORDER BY number DESC LIMIT 1") or "[]")
+        aliases = self.aliases
+        return names.distinct(names.resolve(name, aliases) for name in [*released, *self.approved])
+
     def proposed(self) -> list[str]:
         """Class names that devices have sent, and that wait for the operator."""
+        known, aliases = self.classes(), self.aliases
         sent = (name for (counts,) in self.db.query("SELECT patients FROM updates") for name in json.loads(counts))
-        released = json.loads(self.db.one("SELECT classes FROM releases ORDER BY number DESC LIMIT 1") or "[]")
-        known = names.distinct([*released, *self.approved])
-        return list(names.distinct([*known, *sent])[len(known) :])
+        return list(names.distinct([*known, *(names.resolve(name, aliases) for name in sent)])[len(known) :])
 
-    def approve(self, name: str) -> None:
-        with self.db.transaction():
-            (position,) = names.positions([name], proposed := self.proposed())
-            if position < 0:
-                raise FleetError(f"no new class {name!r} waits for approval (waiting: {', '.join(proposed) or 'none'})")
-            self.db.insert("approved_classes", name=proposed[position])
-            self._changed()
+    def note_change(self, restart: bool = False) -> None:
+        """`restart`: the serving release, and all weights tuned against it, hold something that must go."""
+        self.db.increment("changes")
+        if restart:
+            self.db.set(restart=True)
 
     def devices(self) -> list[dict[str, Any]]:
-        sql = """SELECT device, online = 1, release, sequence, patients, coalesce(set_aside, problem)
+        sql = """SELECT device, online = 1, release, sequence, patients, coalesce(set_aside, problem), drift
                  FROM (SELECT device FROM updates UNION SELECT device FROM statuses)
                  LEFT JOIN updates USING (device) LEFT JOIN statuses USING (device) ORDER BY device"""
-        keys = ("device", "online", "release", "update", "patients", "problem")
+        keys = ("device", "online", "release", "update", "patients", "problem", "drift")
         rows = (dict(zip(keys, row, strict=True)) for row in self.db.query(sql))
         return [{**row, "online": bool(row["online"]), "patients": json.loads(row["patients"] or "{}")} for row in rows]
 
@@ -169,9 +197,3 @@ class HostState:
         found = self.db.query(f"SELECT {', '.join(keys)} FROM releases ORDER BY number DESC LIMIT ?", limit)
         rows = (dict(zip(keys, row, strict=True)) for row in found)
         return [{**row, "classes": json.loads(row["classes"]), "updates": json.loads(row["updates"])} for row in rows]
-
-    def _changed(self, restart: bool = False) -> None:
-        """`restart`: the serving release, and all weights tuned against it, hold something that must go."""
-        self.db.increment("changes")
-        if restart:
-            self.db.set(restart=True)

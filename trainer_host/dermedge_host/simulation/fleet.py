@@ -15,6 +15,7 @@ from dermedge.inference.images import read_file
 from dermedge_host import data
 from dermedge_host.config import HostConfig
 from dermedge_host.errors import DataError, FleetError
+from dermedge_host.fleet.decisions import approve
 from dermedge_host.fleet.publishing import publish
 from dermedge_host.fleet.rounds import close_round
 from dermedge_host.fleet.server import Server
@@ -54,8 +55,8 @@ class LocalFleet(ExitStack):
             self.devices[name] = Client(port := free_port())
             config = self.folder / f"device-{number}.toml"
             config.write_text(
-                f'state = "device-{number}"\nport = {port}\nsource = "sim:"\n'
-                f"[learning]\ndelay_seconds = {NEVER if driven else 5}\n"
+                f'state = "device-{number}"\nport = {port}\nsource = "sim:"\nadmit_camera = true\n'
+                f"[learning]\ndelay_seconds = {NEVER if driven else 5}\n[discovery]\npool_size = 1000\n"
                 f'[fleet]\nbroker = "{self._broker}"\nhost_key = "{self.state.public_key}"\n'
                 f'device = "device-{number}"\n'
             )
@@ -90,7 +91,7 @@ class LocalFleet(ExitStack):
         """Approve new classes and close a round. Whether it gave a release; if so, all devices now serve it."""
         for name in self.state.proposed():
             log.info("approved the new class %s", name)
-            self.state.approve(name)
+            approve(self.state, name)
         release = close_round(self.state)
         self.settle()
         return release is not None

@@ -8,6 +8,12 @@ CREATE TABLE sealed_groups (
     patients INTEGER NOT NULL
 );
 
+CREATE TABLE proposals (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    known_as TEXT, -- null for a likely new class
+    provisional_label TEXT
+);
+
 CREATE TABLE cases (
     number INTEGER PRIMARY KEY AUTOINCREMENT, -- never reused after an erasure
     captured_at TEXT NOT NULL,                -- ISO 8601, UTC
@@ -16,10 +22,18 @@ CREATE TABLE cases (
     patient TEXT,
     lesion TEXT,
     verdict TEXT NOT NULL,                    -- JSON, as given at capture
+    status TEXT NOT NULL,                     -- the verdict's
+    modality TEXT,                            -- the verdict's
     release INTEGER,                          -- the one that was serving then
-    declined INTEGER NOT NULL,                -- the frame was turned away: nothing is learned from it
+    doubtful INTEGER NOT NULL,
     label TEXT,
     labelled_at TEXT,
+    label_order INTEGER,                      -- rises with every label given
+    provisional INTEGER NOT NULL DEFAULT 0,   -- the label is the device's own, from unattended mode
+    corrected INTEGER NOT NULL DEFAULT 0,     -- the label differs from the verdict
+    proposal INTEGER REFERENCES proposals ON DELETE SET NULL,
+    typicality REAL,                          -- within its proposal; null until it has been clustered
+    reviewed INTEGER NOT NULL DEFAULT 0,      -- a person has answered its proposal
     held_back INTEGER NOT NULL,
     fingerprint TEXT NOT NULL,                -- of the image file's bytes
     sealed_group INTEGER REFERENCES sealed_groups ON DELETE SET NULL,
@@ -30,7 +44,9 @@ CREATE INDEX cases_by_group ON cases (sealed_group);
 
 CREATE INDEX cases_by_fingerprint ON cases (fingerprint);
 
-CREATE INDEX cases_by_label ON cases (label);
+CREATE INDEX cases_by_proposal ON cases (proposal);
+
+CREATE INDEX cases_by_label ON cases (label, provisional);
 
 CREATE TABLE images (number INTEGER PRIMARY KEY REFERENCES cases ON DELETE CASCADE, data BLOB NOT NULL);
 

@@ -17,9 +17,14 @@ CREATE TABLE updates (
 -- Updates that the operator has removed, so that a replay cannot bring one back.
 CREATE TABLE forgotten (store TEXT PRIMARY KEY, sequence INTEGER NOT NULL);
 
-CREATE TABLE statuses (device TEXT PRIMARY KEY, online INTEGER NOT NULL, release INTEGER, problem TEXT);
+CREATE TABLE statuses (device TEXT PRIMARY KEY, online INTEGER NOT NULL, release INTEGER, problem TEXT, drift TEXT);
 
 CREATE TABLE approved_classes (name TEXT PRIMARY KEY);
+
+-- From the identity of a former name to its class. No class is itself an alias of another.
+CREATE TABLE aliases (identity TEXT PRIMARY KEY, name TEXT NOT NULL);
+
+CREATE TABLE admitted_modalities (name TEXT PRIMARY KEY);
 
 CREATE TABLE releases (
     number INTEGER PRIMARY KEY,
