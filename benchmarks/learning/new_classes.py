@@ -107,7 +107,7 @@ def cifar(folder: Path, seed: int) -> Results:
     paths = [folder / "cifar10" / name for name in ("train", "test")]
     samples, test = (load(path, seed) for path in paths)
     old, old_test = having(samples, FIRST_OBJECTS), having(test, FIRST_OBJECTS)
-    first = train(old, upright=True)[0]
+    first = train(old, skin=False)[0]
     before, after = Classifier.load(first), on_a_device(first, having(samples, FIRST_OBJECTS, False))
     cases = {BEFORE: (before, old_test), UNADAPTED: (before, test), AFTER: (after, test)}
     rows = {"dermedge": {case: evaluate(*own).accuracy for case, own in cases.items()}}

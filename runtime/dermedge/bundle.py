@@ -24,6 +24,7 @@ from dermedge import names
 from dermedge.arrays import Array
 from dermedge.errors import BundleError, LabelError
 from dermedge.files import write_atomically
+from dermedge.inference.quality import Quality
 from dermedge.learning.fitting import Space
 from dermedge.learning.head import Calibration, Head
 from dermedge.learning.screening import Scope
@@ -74,6 +75,7 @@ class Manifest(_Versioned):
     heads: Heads
     admitted: tuple[str, ...]  # the modalities that the lesion head answers for
     max_distance: Annotated[float, Meta(gt=0)]
+    quality: Quality
     parts: Annotated[dict[Digest, Annotated[int, Meta(ge=1)]], Meta(max_length=256)]  # sizes in bytes
 
     @classmethod
@@ -115,6 +117,7 @@ class Bundle:
     space: Space
     head: Head
     scope: Scope
+    quality: Quality  # the least that a frame must have
 
     @property
     def width(self) -> int:
@@ -151,7 +154,9 @@ class Bundle:
         modality = add_head(self.scope.modality_space, self.scope.modality) if self.scope.modality else None
         heads = Heads(add_head(self.space, self.head), modality)
         sizes = {name: len(data) for name, data in parts.items()}
-        manifest = Manifest(FORMAT, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, sizes)
+        manifest = Manifest(
+            FORMAT, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, self.quality, sizes
+        )
         return msgspec.json.encode(manifest), parts
 
     @classmethod
@@ -179,7 +184,7 @@ class Bundle:
         members = tuple(map(member, manifest.members))
         modality_space, modality = head(manifest.heads.modality) if manifest.heads.modality else ((), None)
         scope = Scope(manifest.max_distance, modality, modality_space, manifest.admitted)
-        return cls(members, *head(manifest.heads.lesion), scope)
+        return cls(members, *head(manifest.heads.lesion), scope, manifest.quality)
 
     def write(self, path: Path) -> None:
         manifest, parts = self.pack()

@@ -6,9 +6,10 @@ from huggingface_hub import hf_hub_download
 from sklearn import metrics as reference
 
 from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge.inference.quality import Quality
+from dermedge.learning.calibration import calibrate
 from dermedge.learning.fitting import softmax
-from dermedge_host import data, heads, metrics, trunks
-from dermedge_host.calibration import calibrate
+from dermedge_host import data, heads, metrics, scope, trunks
 from dermedge_host.errors import DataError, WeightsError
 from dermedge_host.training import train
 from support import CLASSES, frame, run, write_classes
@@ -91,3 +92,9 @@ def test_scores_match_scikit_learn_and_an_unanswered_image_counts_as_wrong():
     assert (scores.refer_sensitivity, scores.refer_specificity) == (1, 0)
     nothing = metrics.score("abc", labels, probabilities * 0, ~refer, referred)
     assert (nothing.declined, nothing.accuracy, nothing.refer_specificity) == (200, 0, 0)
+
+
+def test_a_quality_limit_gives_way_to_the_training_data_but_not_to_strays():
+    measured = np.tile([200, 1, 20, 0.07, 0.4], (1000, 1))
+    measured[:3, 0], measured[:200, 3] = 0, 0.01
+    assert scope.least_quality(measured) == Quality(detail=pytest.approx(0.008))

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             own.add_argument("--out", type=Path, required=True, metavar="BUNDLE")
             own.add_argument("--benign", action="append", metavar="CLASS", help="needs no referral; repeat for each")
             own.add_argument("--modality", type=Path, metavar="DATA", help="images labelled by modality")
-            own.add_argument("--upright", action="store_true", help="never turn images in training (not for skin)")
+            own.add_argument("--not-skin", action="store_true", help="other subjects: no turning, no quality checks")
         return own.add_argument
 
     command(train, trains=True)("data", type=Path, metavar="DATA", help=DATA)
@@ -239,7 +239,7 @@ def _train(args: Args, samples: "Sequence[Sample]") -> "tuple[Bundle, list[Sampl
     modalities = data.load(args.modality) if args.modality else []
     from dermedge_host import training  # slow, so after the data has been checked
 
-    return training.train(samples, args.weights, args.benign, modalities, args.upright)
+    return training.train(samples, args.weights, args.benign, modalities, not args.not_skin)
 
 
 def _save(path: Path, bundle: "Bundle", validation: "Sequence[Sample]") -> None:

@@ -1,4 +1,4 @@
-"""Training what a bundle answers for: the modality head, and how far from its classes an image may lie."""
+"""Training what a bundle answers for: the modality head, how far an image may lie, and how poor it may be."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from dermedge import names
 from dermedge.arrays import Array
 from dermedge.inference.embedder import Embedder
+from dermedge.inference.quality import FLAW_OF, Quality
 from dermedge.learning.fitting import Points
 from dermedge.learning.head import Voter
 from dermedge.learning.screening import Scope
@@ -20,11 +21,25 @@ log = logging.getLogger(__name__)
 
 ROOM = 2.0  # times the distance that 99.5% of unseen training images stay within
 ADMITTED_SHARE = 0.1  # of the lesion images
+STRAY_SHARE, STRAY_IMAGES = 0.005, 10
 LESION_IMAGES = 600  # that join their modality's images, to show it more cameras and diseases
 
 
 def by_distance(unseen_distances: Array) -> Scope:
     return Scope(ROOM * float(np.quantile(unseen_distances, 0.995)) + 1e-3)
+
+
+def least_quality(measured: Array, skin: bool = True) -> Quality:
+    """The usual limits, but for any that would turn away more than a few stray training images."""
+    if not skin:
+        return Quality(0, 0, 0, 0, 0)
+    limits = list(Quality())
+    for column, (values, flaw) in enumerate(zip(measured.T, FLAW_OF, strict=True)):
+        failing = int((values < limits[column]).sum())
+        if failing > max(STRAY_SHARE * len(values), min(STRAY_IMAGES, len(values) / 4)):
+            log.warning("%d training images look %s, so this bundle will accept such frames", failing, flaw)
+            limits[column] = 0.8 * float(values.min())
+    return Quality(*limits)
 
 
 def modalities(samples: Sequence[data.Sample]) -> tuple[str, ...]:

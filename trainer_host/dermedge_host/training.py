@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,16 @@ from dermedge import names
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle
 from dermedge.inference.embedder import Embedder
+from dermedge.inference.field import crop_to_field
 from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge.inference.quality import Quality, measure
+from dermedge.inference.resizing import resize
+from dermedge.learning.calibration import calibrate
 from dermedge.learning.fitting import Points
 from dermedge.learning.groups import is_held_back
 from dermedge.learning.head import Head, Voter
 from dermedge.learning.screening import Scope, distance
 from dermedge_host import data, depth, heads, scope, trunks
-from dermedge_host.calibration import calibrate
 from dermedge_host.errors import DataError
 from dermedge_host.progress import progress
 
@@ -34,9 +38,9 @@ def train(
     weights: Path | None = None,
     benign: Sequence[str] | None = None,
     modalities: Sequence[data.Sample] = (),
-    upright: bool = False,
+    skin: bool = True,
 ) -> tuple[Bundle, list[data.Sample]]:
-    """The bundle, and the held-back samples, which took no part in it. `upright` images are never turned."""
+    """The bundle, and the held-back samples, which took no part in it. Only `skin` is turned, and judged for quality."""
     scope.modalities(modalities)  # fail before the long work
     classes = sorted({sample.label for sample in samples}, key=names.identity)
     if unknown := [name for name in benign or () if names.positions([name], classes) == [-1]]:
@@ -52,8 +56,9 @@ def train(
     members = tuple(trunks.make_member(model, *shape) for shape in depth.choose(model, samples, labels, families))
     log.info("members: %s", ", ".join(f"{member.depth} at {member.size} px" for member in members))
     embedder = Embedder(members, OnnxEngine([member.graph for member in members]))
-    list(data.each_frame(validation, lambda *_: None, "Checking held-back images"))
-    points, images = _embed(embedder, samples, labels, families, 2 if upright else 8)
+    measured = data.each_frame([*samples, *validation], partial(_quality, members[0].size), "Checking images")
+    quality = scope.least_quality(np.array(list(measured)), skin)
+    points, images = _embed(embedder, samples, labels, families, 8 if skin else 2)
     widths = [len(member.test_output) for member in members]
     space, head = heads.fit_head(points, widths, classes, ISIC_BENIGN if benign is None else benign)
     if head.referred.all():
@@ -62,7 +67,7 @@ def train(
     head, limits = _cross_validated(head, points, plain, families[images], widths)
     if modalities:
         limits = scope.with_modality(limits, embedder, modalities, points.features[plain])
-    return Bundle(members, space, head, limits), validation
+    return Bundle(members, space, head, limits, quality), validation
 
 
 def _hold_back(classes: Sequence[str], labels: Array, families: Array) -> Array:
@@ -94,6 +99,10 @@ def _embed(
     counts = 1 / (views * [sizes[pair] for pair in pairs])
     images = np.repeat(np.arange(len(samples)), views)
     return Points.cases(features, labels[images], counts[images]), images
+
+
+def _quality(size: int, _: int, frame: Array) -> Quality:
+    return measure(resize(crop_to_field(frame), size))
 
 
 def _view(pixels: Array, number: int) -> Array:

@@ -41,6 +41,7 @@ class Classifier:
 
     def __init__(self, embedder: Embedder, bundle: Bundle, fast: bool = False, voting: Voting = "soft") -> None:
         self.embedder, self.voting = embedder, voting
+        self._quality = bundle.quality
         self.voter = Voter(bundle.space, bundle.head, fast)
         self.screen = Screen(bundle.space, bundle.head, bundle.scope, fast)
 
@@ -69,7 +70,7 @@ class Classifier:
     def examine(self, rgb: Array) -> tuple[Verdict, Array | None]:
         """The verdict, and the features that it rests on; a frame of poor quality has none."""
         inputs = self.embedder.prepare(rgb)
-        reason = flaw(inputs[0], enlarged=min(rgb.shape[:2]) < len(inputs[0]))
+        reason = flaw(inputs[0], self._quality)
         if reason in ("dark", "empty") or (reason and not self.screen.scope.modality):
             return Verdict(reason), None
         features = self.embedder.features(inputs)

@@ -4,7 +4,7 @@ import numpy as np
 
 from dermedge.arrays import Array
 
-BLACK = 40  # no channel of the surround is brighter
+BLACK = 60  # no channel of the surround is brighter
 GRID = 128  # samples along each side
 MAX_SURROUND = 0.06  # cutting off the last of a round vignette would lose more lesion than it gains
 MIN_FIELD = 0.25  # of each side; a smaller lit patch is a dark frame, not a field of view

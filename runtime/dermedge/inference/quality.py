@@ -1,44 +1,66 @@
 """Frames that cannot support a diagnosis, judged on the fast member's input and so at one scale for any camera."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import numpy as np
 
 from dermedge.arrays import Array
 
-FLAWS = ("dark", "overexposed", "empty", "blurred")
 
-# Each limit lies just outside what the HAM10000 and PAD-UFES-20 training images show.
-DARK = 50  # nine tenths of the frame are darker in every channel
-CLIPPED = 250  # half of the frame has at least this much green, the last channel but one to clip on skin
-MIN_CONTRAST = 2.0  # standard deviation between blocks
-MIN_DETAIL = 0.016  # fine detail against brightness, so that dark skin is not taken for blur
-MIN_FINENESS, MAX_FINENESS = 0.22, 0.92  # fine detail against coarse; noise alone gives 1
-BLOCKS = 8
+class Quality(NamedTuple):
+    """More is better in each. The defaults are limits just outside what HAM10000's and PAD-UFES-20's images show."""
+
+    brightness: float = 90  # that a tenth of the frame reaches in some channel
+    unclipped: float = 0.5  # the share of the frame whose green is below 250
+    contrast: float = 2  # the standard deviation between blocks
+    detail: float = 0.019  # against brightness, so that dark skin is not taken for blur
+    fineness: float = 0.185  # fine detail against coarse
 
 
-def flaw(pixels: Array, enlarged: bool) -> str | None:
-    """Why a square input is unusable, as one of FLAWS. One that was `enlarged` is always soft, and no flaw."""
+FLAW_OF = ("dark", "overexposed", "empty", "blurred", "blurred")  # for each field
+FLAWS = tuple(dict.fromkeys(FLAW_OF))
+
+_DIRECTIONS, _STEPS = ((0, 1), (1, 0), (1, 1), (1, -1)), (1, 2, 4)
+_DIAGONAL = np.array([1, 1, 0.82, 0.82])  # how much less fine a sharp image is along each
+_BLOCKS = 8
+
+
+def flaw(pixels: Array, limits: Quality) -> str | None:
+    return next(
+        (name for name, value, limit in zip(FLAW_OF, measure(pixels), limits, strict=True) if value < limit), None
+    )
+
+
+def measure(pixels: Array) -> Quality:
     sparse = pixels[2::4, 2::4]
-    brightest = np.maximum(np.maximum(sparse[..., 0], sparse[..., 1]), sparse[..., 2])
-    if np.count_nonzero(brightest >= DARK) < 0.1 * brightest.size:
-        return "dark"
-    if np.count_nonzero(sparse[..., 1] >= CLIPPED) > 0.5 * brightest.size:
-        return "overexposed"
-    block = len(pixels) * 3 // 4 // BLOCKS  # the middle only: the edge of a vignette is sharp in any frame
-    start = (len(pixels) - block * BLOCKS) // 2
-    green = pixels[start : start + block * BLOCKS, start : start + block * BLOCKS, 1].astype(np.float32)
-    means = green.reshape(BLOCKS, block, -1).sum(axis=1).reshape(-1, block).sum(axis=1) / block**2
-    if means.std() < MIN_CONTRAST:
-        return "empty"
-    if enlarged:
-        return None
-    fine, coarse = _detail(green, 1), _detail(green, 3)
-    if fine < MIN_DETAIL * means.mean() or fine < MIN_FINENESS * coarse:
-        return "blurred"
-    return "empty" if fine > MAX_FINENESS * coarse and means.std() < fine else None
+    brightest = np.maximum(np.maximum(sparse[..., 0], sparse[..., 1]), sparse[..., 2]).ravel()
+    brightness = np.partition(brightest, rank := len(brightest) * 9 // 10)[rank]
+    unclipped = np.count_nonzero(sparse[..., 1] < 250) / len(brightest)
+
+    positions, differences = _samples(len(pixels))
+    green = pixels.take(positions).astype(np.float32)
+    blocks = green[0].reshape(_BLOCKS**2, -1).mean(axis=1)
+    bends = differences @ green
+    fine, middle, coarse = np.einsum("ij,ij->i", bends, bends).reshape(len(_STEPS), -1) / bends.shape[1]
+    # Sensor noise adds about the same at every step, so it cancels here. A shaken frame fails in one direction.
+    detail = np.maximum(middle - 1.15 * fine, 0)
+    fineness = detail / np.maximum(coarse - middle, 1e-3) / _DIAGONAL
+    level = float(blocks.sum()) / len(blocks)
+    contrast = (float((blocks - level) @ (blocks - level)) / len(blocks)) ** 0.5
+    return Quality(
+        float(brightness), unclipped, contrast, float(detail.min()) ** 0.5 / (level + 1), float(fineness.min())
+    )
 
 
-def _detail(plane: Array, step: int) -> float:
-    """The mean size of the Laplacian between pixels `step` apart."""
-    inner, before, after = slice(step, -step), slice(None, -2 * step), slice(2 * step, None)
-    around = plane[before, inner] + plane[after, inner] + plane[inner, before] + plane[inner, after]
-    return float(np.abs(4 * plane[inner, inner] - around).sum()) / around.size
+@lru_cache(maxsize=4)
+def _samples(size: int) -> tuple[Array, Array]:
+    """Where to read green values, block by block, and the matrix that takes them to second differences.
+
+    They cover the middle only: the edge of a vignette is sharp in any frame.
+    """
+    line = np.linspace(0.15 * size, 0.85 * size - 1, 5 * _BLOCKS).round().astype(int).reshape(_BLOCKS, -1)
+    centres = (line[:, None, :, None] * size + line[None, :, None, :]).ravel()
+    shifts = np.array([step * (down * size + across) for step in _STEPS for down, across in _DIRECTIONS])
+    differences = np.hstack([np.full((len(shifts), 1), 2), -np.eye(len(shifts)), -np.eye(len(shifts))])
+    return (np.concatenate([[0], shifts, -shifts])[:, None] + centres) * 3 + 1, differences.astype(np.float32)

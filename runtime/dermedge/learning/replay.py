@@ -50,5 +50,5 @@ def _tune(lesson: Lesson, classes: tuple[str, ...], strength: float) -> Head:
         return released
     points = released.clouds + own[own.counts > 0]
     correction = np.pad(released.correction(space), ((0, len(classes) - old), (0, 0)))
-    penalty = PENALTY * np.sqrt(released.counts.sum() / points.counts.sum())  # more cases need less restraint
+    penalty = PENALTY * max(0.25, released.counts.sum() / points.counts.sum())  # more cases need less restraint
     return released.refitted(classes, points, fit(space, points, penalty=penalty) + correction)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dermedge.learning.calibration import recalibrated
 from dermedge.learning.descent import Descent
 from dermedge.learning.examples import Examples, balanced_accuracy, lost_recall
 from dermedge.learning.head import Head
@@ -18,7 +19,7 @@ def strategy(name: str) -> Strategy:
 
 
 def improve(method: Strategy, lesson: Lesson, serving: Head, held_back: Examples) -> Head | None:
-    """The boldest of the strategy's heads that is no worse than the serving one, if any is."""
+    """The boldest of the strategy's heads that is no worse than the serving one, if any is, recalibrated."""
     space = lesson.space
     bar = balanced_accuracy(space, serving, held_back) if held_back.labels else None
     for head in method(lesson, serving):
@@ -26,5 +27,5 @@ def improve(method: Strategy, lesson: Lesson, serving: Head, held_back: Examples
             continue
         lost = lost_recall(space, head, lesson.released)
         if lost.mean() <= MEAN_RECALL_SLACK and lost.max() <= CLASS_RECALL_SLACK:
-            return head
+            return recalibrated(space, head, held_back)
     return None

@@ -1,6 +1,4 @@
-"""The host's check of a candidate head, and its calibration, on the validation data. No I/O."""
-
-from dataclasses import replace
+"""The host's check of a candidate head on the validation data. No I/O."""
 
 import numpy as np
 
@@ -9,33 +7,22 @@ from dermedge.arrays import Array
 from dermedge.learning.examples import Examples, balanced_shares, lost_recall
 from dermedge.learning.fitting import Space, softmax
 from dermedge.learning.head import Head, Voter
-from dermedge_host.calibration import calibrate
 
 SLACK = 0.01
 STANDARD_ERRORS = 2
 ANCHOR_SLACK = 0.1
-
-
-def recalibrated(space: Space, head: Head, validation: Examples) -> Head:
-    features, labels = validation.of(head.classes)
-    if not len(labels):
-        return head
-    fast, ensemble = (
-        calibrate(voter.logits(features), labels, head.referred, voter.calibration)
-        for voter in (Voter(space, head, fast=True), Voter(space, head))
-    )
-    return replace(head, fast=fast, ensemble=ensemble)
+MIN_IMAGES = 10  # fewer cannot tell how noisy they are
 
 
 def objection(space: Space, candidate: Head, reference: Head, validation: Examples) -> str | None:
     """Why the candidate is worse than the reference, on the classes that they share, by more than noise, or None.
 
     The measure is the class-balanced Brier score, image by image: on a hundred images it is far steadier than
-    accuracy. Without validation images, anchors of the reference's classes stand in.
+    accuracy. With too few validation images, anchors of the reference's classes stand in.
     """
     shared = [name for name in reference.classes if names.positions([name], candidate.classes) != [-1]]
     features, labels = validation.of(shared)
-    if not len(labels):
+    if len(labels) < MIN_IMAGES:
         lost = float(lost_recall(space, candidate, reference).mean())
         return f"recall on anchors falls by {lost:.2f}" if lost > ANCHOR_SLACK else None
 

@@ -18,6 +18,7 @@ import msgspec
 from dermedge.bundle import Bundle
 from dermedge.errors import MessageError
 from dermedge.fleet.messages import Release
+from dermedge.learning.calibration import recalibrated
 from dermedge.learning.examples import balanced_accuracy
 from dermedge.learning.head import Head
 from dermedge_host.fleet import gate
@@ -76,7 +77,7 @@ class _Round:
         space, validation = self._base.space, self._validation
         head = self._aggregator.aggregate(self._state.updates(devices), self._state.approved, self._weights_from)
         if head is not self._base.head:
-            head = gate.recalibrated(space, head, validation)
+            head = recalibrated(space, head, validation)
         objections = (gate.objection(space, head, reference, validation) for reference in references)
         return head, next(filter(None, objections), None)
 

@@ -1,11 +1,13 @@
-"""Calibration from logits of images that a head was not fitted on. No I/O."""
+"""Calibration from logits of images that a head was not fitted on."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.learning.examples import balanced_shares
-from dermedge.learning.fitting import softmax
-from dermedge.learning.head import Calibration
+from dermedge.learning.examples import Examples, balanced_shares
+from dermedge.learning.fitting import Space, softmax
+from dermedge.learning.head import Calibration, Head, Voter
 
 SENSITIVITY = 0.95
 CAUTIOUS_THRESHOLD = 0.05  # when there are too few images to show that sensitivity
@@ -31,3 +33,14 @@ def calibrate(logits: Array, labels: Array, referred: Array, before: Calibration
     missed = int((1 - SENSITIVITY) * (len(risks) + 1))
     ceiling = before.refer_from if before else 0.5 if missed else CAUTIOUS_THRESHOLD
     return Calibration(sharpness, float(min([ceiling, *risks[max(missed - 1, 0) :][:1]])))
+
+
+def recalibrated(space: Space, head: Head, validation: Examples) -> Head:
+    features, labels = validation.of(head.classes)
+    if not len(labels):
+        return head
+    fast, ensemble = (
+        calibrate(voter.logits(features), labels, head.referred, voter.calibration)
+        for voter in (Voter(space, head, fast=True), Voter(space, head))
+    )
+    return replace(head, fast=fast, ensemble=ensemble)
