@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta, field
@@ -144,5 +144,14 @@ def load(kind: type[Settings], path: Path | None, overrides: Mapping[str, Any]) 
         key = key.rstrip("`")
         problem = problem.replace("Object contains unknown field", "unknown key").replace(" | null", "")
         problem = problem.replace("Object missing required field", "missing key")
+        problem = re.sub(r"Expected `str` matching regex .*", "not a valid name; see docs/configuration.md", problem)
+        if problem.startswith("Invalid enum value"):
+            problem = f"{problem.removeprefix('Invalid enum value ')} is none of {', '.join(_choices(kind, key))}"
         origin = "command line" if key in given else path
         raise ConfigError(": ".join(str(part) for part in (origin, key, problem) if part)) from error
+
+
+def _choices(kind: Any, key: str) -> list[str]:
+    for name in key.split("."):
+        kind = get_type_hints(kind)[name]
+    return [word for part in get_args(kind) for word in get_args(part) or [part] if isinstance(word, str)]

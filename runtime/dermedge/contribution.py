@@ -50,14 +50,13 @@ def summarise(
     seen: Counter[str] = Counter()
     totals: dict[str, Array] = {}
     recent = []
-    for label, patients, mean in groups:
+    spellings: dict[str, str] = {}
+    for stored, patients, mean in groups:
+        label = spellings.setdefault(names.identity(name := bundle.head.resolve(stored)), name)
         counts[label] += patients
         totals[label] = totals.get(label, 0) + patients * mean.astype(np.float64)
         seen[label] += 1
-        if (
-            seen[label] <= MAX_TUNING_GROUPS
-            and (position := names.positions([bundle.head.resolve(label)], classes)[0]) >= 0
-        ):
+        if seen[label] <= MAX_TUNING_GROUPS and (position := names.positions([label], classes)[0]) >= 0:
             recent.append((mean, position, patients))
     sums = {label: (counts[label], totals[label] / counts[label]) for label in sorted(counts)}
     if not tune or not recent:

@@ -117,6 +117,8 @@ class Device:
         with self.db.transaction():
             old = self.cases.get(number)
             label = None if label is None else self._class_name(label, new_class)
+            if label and old.label and names.positions([self.require_model().head.resolve(old.label)], [label]) == [0]:
+                label = old.label  # the same class, though the host may have renamed it since
             patient = old.patient if patient is None else _reference(patient)
             lesion = old.lesion if lesion is None else _reference(lesion)
             case = self.cases.amend(number, label, patient, lesion, provisional)
@@ -157,8 +159,12 @@ class Device:
         cases = self.cases.labelled(model.bundle.trunks)
         return [case for case in cases if admitted(case.status, case.modality, case.label)]
 
-    def shareable(self, model: Model) -> set[int]:
-        return {case.number for case in self.labelled(model) if not case.held_back and not case.provisional}
+    def shareable(self, model: Model) -> dict[int, str]:
+        """The class of each case that may go into a group, in one spelling."""
+        cases = [case for case in self.labelled(model) if not case.held_back and not case.provisional]
+        labels = [model.head.resolve(case.label) for case in cases]
+        classes = names.distinct(labels)
+        return {case.number: classes[at] for case, at in zip(cases, names.positions(labels, classes), strict=True)}
 
     def examples(self, model: Model, cases: Sequence[Labelled]) -> Examples:
         features = self.cases.features([case.number for case in cases], model.bundle)
@@ -208,10 +214,13 @@ class Device:
 
     def _class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)
-        aliases = {names.identity(alias): names.checked(name) for alias, name in self.config.aliases.items()}
-        typed, known = self.require_model().head.resolve(names.resolve(typed, aliases)), self.class_names()
-        if (position := names.positions([typed], known)[0]) >= 0:
-            return known[position]
+        aliases = {names.identity(alias): name for alias, name in self.config.aliases.items()}
+        meant, known = names.resolve(typed, aliases), self.class_names()
+        for position in names.positions(map(self.require_model().head.resolve, (typed, meant)), known):
+            if position >= 0:
+                return known[position]
+        if meant != typed:
+            raise LabelError(f"[aliases] takes {typed!r} to {meant!r}, which is no class ({', '.join(sorted(known))})")
         if not new_class:
             raise LabelError(
                 f"{typed!r} is not a class ({', '.join(sorted(known))}); to add it, and to let its name go to the host,"

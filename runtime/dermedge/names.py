@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from dermedge.errors import LabelError
 
@@ -13,6 +14,7 @@ def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split())
 
 
+@lru_cache(maxsize=1024)  # a few class names, asked about for every case
 def identity(name: str) -> str:
     return tidy(name).casefold()
 

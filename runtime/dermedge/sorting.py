@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from PIL import Image, UnidentifiedImageError
+
 from dermedge.errors import ConfigError, ImageError, InferenceError
 from dermedge.files import write_atomically
 from dermedge.inference import images
@@ -22,7 +24,10 @@ def sort(classifier: Classifier, archive: Path, out: Path) -> Iterator[tuple[Pat
         raise ConfigError("this bundle has no modality head; train one with `dermedge-host train --modality DATA`")
     if archive.resolve().is_relative_to(out.resolve()):
         raise ConfigError("--out must not be the archive, nor a folder above it")
-    paths = [path for path in images.find_images(archive) if not path.resolve().is_relative_to(out.resolve())]
+    # By content too, since archives often hold images with no ending or a wrong one.
+    found = (parent / name for parent, files in images.walk(archive, hidden=True) for name in files)
+    outside = (path for path in found if not path.resolve().is_relative_to(out.resolve()))
+    paths = [path for path in outside if images.is_image_name(path.name) or _looks_like_image(path)]
 
     def modality(path: Path) -> tuple[str | None, str | None]:
         try:
@@ -36,6 +41,17 @@ def sort(classifier: Classifier, archive: Path, out: Path) -> Iterator[tuple[Pat
             yield path, _copy(path, folder / path.relative_to(archive)), problem
         except (ImageError, OSError) as error:
             yield path, None, f"{path}: not copied: {error}"
+
+
+def _looks_like_image(path: Path) -> bool:
+    try:
+        if path.is_file():
+            Image.open(path).close()
+        return path.is_file()
+    except UnidentifiedImageError:
+        return False
+    except Exception:  # it may be one, so it is reported and not passed over
+        return True
 
 
 def _copy(source: Path, wanted: Path) -> Path:

@@ -22,6 +22,8 @@ KEY = "ab" * 32
         ("[fleet]", "fleet: missing key `host_key`"),
         ('[fleet]\nhost_key = "abc"', "host_key"),
         (f'[fleet]\nhost_key = "{KEY}"\ndevice = "a/#"', "fleet.device"),
+        ('[learning]\nstrategy = "EWC"', "learning.strategy: 'EWC' is none of default, naive, ewc"),
+        ('[camera]\nexposure = "locked"', "none of auto, lock$"),
         ("port = ", "line 1"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_watched_folder_gives_each_image_once(start_daemon, bundle_file, tmp_p
 
     (inbox / "._junk.jpg").write_bytes(b"junk")
     (inbox / "slow.JPG").write_bytes(jpeg(seed=2)[:3000])
-    eventually(lambda: "slow.JPG is left" in daemon.log)
+    eventually(lambda: "unreadable: slow.JPG" in daemon.cli("status").stdout)
     (inbox / "slow.JPG").write_bytes(jpeg(seed=2))
     (inbox / "DCIM").mkdir()
     (inbox / "DCIM" / os.fsdecode(b"\xe9.png")).write_bytes(jpeg(seed=3))
@@ -76,6 +76,10 @@ def test_a_watched_folder_gives_each_image_once(start_daemon, bundle_file, tmp_p
     time.sleep(0.6)
     assert files() == ["DCIM/\\udce9.png", "slow.JPG", "z.jpg"]
     assert (inbox / "old.jpg").exists()
+    time.sleep(2.5)  # the folder has been quiet for long enough not to be listed again
+    (inbox / "z.jpg").write_bytes(jpeg(seed=5))
+    eventually(lambda: files().count("z.jpg") == 2, timeout=30)
+    assert daemon.client.status()["problems"] == []
 
 
 def test_bad_requests_get_one_clear_error_and_change_nothing(start_daemon, bundle_file, tmp_path):

@@ -21,7 +21,7 @@ from dermedge.handpiece import controls, inputs, port
 from dermedge.handpiece.keys import read_keys
 from dermedge.handpiece.protocol import Conversation, encode
 from dermedge.handpiece.wiring import probe_handpiece
-from support import eventually, frame
+from support import eventually, frame, jpeg
 
 
 class Handpiece:
@@ -178,6 +178,15 @@ def test_buttons_label_the_latest_capture_of_this_patient_only(start, handpiece,
         (2, None),
         (2, None),
     ]
+
+
+def test_a_button_does_not_label_the_previous_patient_after_an_upload_for_the_next(start, handpiece):
+    daemon = start()
+    daemon.capture(Who())
+    daemon.device.capture(jpeg(), Who(next_patient=True))
+    handpiece.press("1")
+    handpiece.shows("100 ERROR")
+    assert [case.label for case in cases(daemon)] == [None, None]
 
 
 @pytest.mark.parametrize(("settings", "button"), [({"label_seconds": 1e-6}, "1"), ({}, "3")])

@@ -158,5 +158,8 @@ def test_cases_beyond_the_memory_still_count_by_their_mean(make_daemon):
 
 
 def test_a_configured_alias_is_its_class(make_daemon):
-    device = make_daemon(aliases={"Spotted": "dotted"}).device
+    device = make_daemon(aliases={"Spotted": "dotted", "even": "dotted", "flat": "evn"}).device
+    assert device.label(device.capture(jpeg(), Who()).number, "even").label == "even"
+    with pytest.raises(LabelError, match="aliases"):
+        device.label(1, "flat", new_class=True)
     assert device.label(device.capture(jpeg(), Who()).number, "spotted ").label == "dotted"

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -144,9 +145,21 @@ def test_any_two_sums_that_a_device_ever_sends_differ_by_three_patients_or_not_a
             else:
                 case = present[which % len(present)]
             cases.erase(case.number) if action == "erase" else cases.amend(case.number, label, case.patient, None)
-            groups.seal(range(100), 3)
+            groups.seal({case.number: case.label for case in cases.newest(100)}, 3)
             for name, sums in history.items():
                 sums.append(sum((n * mean for own, n, mean in groups.means("t") if own == name), np.zeros(70)))
     for sums in history.values():
         for before, after in combinations(np.unique(np.round(sums, 4), axis=0), 2):
             assert len({owners[case] for case in np.flatnonzero(np.abs(after - before) > 1e-3)}) >= 3
+
+
+def test_a_class_that_the_host_has_renamed_is_still_one_class(make_daemon, daemon, bundle, tmp_path):
+    teach(daemon.device, "even", 5)
+    assert sent_counts(daemon) == {"even": 5}
+    teach(daemon.device, "even", 3, prefix="before")
+    classes = tuple("plain" if name == "even" else name for name in bundle.head.classes)
+    replace(bundle, head=replace(bundle.head, classes=classes, aliases={"even": "plain"})).write(tmp_path / "renamed")
+    daemon = make_daemon(model=tmp_path / "renamed", fleet=daemon.config.fleet)
+    assert daemon.device.label(1, "even").sealed_group == daemon.device.label(2, "Plain").sealed_group == 1
+    teach(daemon.device, "even", 2, label="plain", prefix="after")
+    assert sent_counts(daemon) == {"plain": 10}

@@ -74,15 +74,15 @@ def test_votes_and_agreement(bundle):
 
 def test_sort_files_every_image_once_and_overwrites_nothing(modality_bundle_file, bundle_file, tmp_path):
     archive, out = tmp_path / "archive", tmp_path / "archive" / "sorted"
-    files = {"a/1.jpg": jpeg("report", 900), "b/1.jpg": jpeg("even", 900), "2.jpg": jpeg("tiles", 900), "3.jpg": b"cut"}
-    for name, data in {**files, "sorted/tiles/2.jpg": b"someone's own"}.items():
+    files = {".a/1": jpeg("report", 900), "b/1.jpg": jpeg("even", 900), "2.jpg": jpeg("tiles", 900), "3.jpg": b"cut"}
+    for name, data in {**files, "sorted/tiles/2.jpg": b"someone's own", "notes.txt": b"text"}.items():
         (archive / name).parent.mkdir(parents=True, exist_ok=True)
         (archive / name).write_bytes(data)
     for _ in range(2):
         result = run("dermedge", "sort", "--model", modality_bundle_file, "--out", out, "--json", archive)
         assert (result.returncode, len([*map(json.loads, result.stdout.splitlines())])) == (1, 4)
         assert {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()} == {
-            "report/a/1.jpg": files["a/1.jpg"],
+            "report/.a/1": files[".a/1"],
             "dermoscopic/b/1.jpg": files["b/1.jpg"],
             "tiles/2.jpg": b"someone's own",
             "tiles/2-2.jpg": files["2.jpg"],

@@ -188,7 +188,9 @@ def test_a_renamed_class_keeps_its_weights_and_its_old_name_still_counts(state, 
 
 
 def test_a_merged_class_has_both_counts_and_is_benign_only_if_both_were(state, bundle, unseen):
-    decisions.rename(state, "ringed", "EVEN")
+    with pytest.raises(FleetError, match="--merge"):
+        decisions.rename(state, "ringed", "EVEN")
+    decisions.rename(state, "ringed", "EVEN", merge=True)
     close_round(state)
     merged, counts = head(state), dict(zip(bundle.head.classes, bundle.head.counts, strict=True))
     assert (merged.classes, merged.benign) == (("dotted", "even", "streaked"), ("dotted",))
@@ -196,11 +198,15 @@ def test_a_merged_class_has_both_counts_and_is_benign_only_if_both_were(state, b
     assert (
         balanced_accuracy(bundle.space, merged, Examples(unseen.features, [*map(merged.resolve, unseen.labels)])) > 0.7
     )
-    decisions.rename(state, "dotted", "even")
+    decisions.rename(state, "dotted", "even", merge=True)
     for old, new, cause in (("streaked", "even", "into one"), ("x", "y", "neither")):
         with pytest.raises(FleetError, match=cause):
-            decisions.rename(state, old, new)
+            decisions.rename(state, old, new, merge=True)
     assert "streaked" in state.base().head.classes
+    close_round(state)
+    decisions.rename(state, "ringed", "ringed")
+    close_round(state)
+    assert head(state).classes == ("even", "ringed", "streaked")
 
 
 def test_a_proposed_name_can_be_merged_into_a_class(state, make_update):

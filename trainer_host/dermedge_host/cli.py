@@ -15,6 +15,7 @@ from dermedge.commands import Args, execute, print_json, stop_on_signal
 from dermedge.errors import ConfigError
 from dermedge.tables import table
 from dermedge_host.config import HostConfig
+from dermedge_host.errors import DataError
 
 if TYPE_CHECKING:
     from dermedge.bundle import Bundle
@@ -78,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = command(rename, state=True)
     add("old", metavar="OLD")
     add("new", metavar="NEW")
+    add("--merge", action="store_true", help="both are classes, and become one")
     command(admit, state=True)("modality", metavar="MODALITY")
     command(forget, state=True)("device", metavar="DEVICE")
     execute(parser, argv)
@@ -122,7 +124,7 @@ def demo(args: Args) -> None:
 
 def key(args: Args) -> None:
     """print the public key that devices need as fleet.host_key"""
-    with _state(args) as (_, state):
+    with _state(args, create=True) as (_, state):
         print(state.public_key)
 
 
@@ -134,10 +136,12 @@ def publish(args: Args) -> None:
 
     bundle, listed = Bundle.read(args.bundle), publishing.validation_beside(args.bundle)
     source = args.validation or (listed if listed.exists() else None)
-    if not source:
-        log.warning("no --validation data: rounds will be checked only on features drawn from the bundle's statistics")
-    with _state(args) as (_, state):
-        release = publishing.publish(state, bundle, data.load(source) if source else [])
+    try:
+        validation = data.load(source) if source else []
+    except DataError as error:
+        raise DataError(f"{error}\nthat is the validation data; name other images with --validation") from error
+    with _state(args, create=True) as (_, state):
+        release = publishing.publish(state, bundle, validation)
     print(
         f"`dermedge-host serve` hands out release {release.number}" if release else "the fleet already has this bundle"
     )
@@ -149,7 +153,10 @@ def serve(args: Args) -> None:
     from dermedge_host.fleet.server import Server
 
     stop = stop_on_signal()
-    with _state(args) as (settings, state), locked(state.folder / "lock", f"another host is serving {state.folder}"):
+    with (
+        _state(args, create=True) as (settings, state),
+        locked(state.folder / "lock", f"another host is serving {state.folder}"),
+    ):
         server = Server(settings, state)
         log.info("serving %s with host_key %s", state.folder, state.public_key)
         if not state.release:
@@ -201,7 +208,7 @@ def rename(args: Args) -> None:
     from dermedge_host.fleet import decisions
 
     with _state(args) as (_, state):
-        decisions.rename(state, args.old, args.new)
+        decisions.rename(state, args.old, args.new, args.merge)
     print("done; it takes effect with the next release")
 
 
@@ -222,10 +229,14 @@ def forget(args: Args) -> None:
 
 
 @contextmanager
-def _state(args: Args) -> "Iterator[tuple[HostConfig, HostState]]":
+def _state(args: Args, create: bool = False) -> "Iterator[tuple[HostConfig, HostState]]":
     from dermedge_host.fleet.state import HostState
 
     settings = config.load(HostConfig, args.config, {"state": args.state, "fleet.broker": vars(args).get("broker")})
+    if not (settings.state / "host.sqlite").exists():
+        if not create:
+            raise ConfigError(f"{settings.state} holds no host; give its --state or --config")
+        log.info("starting a new host, with a new key, in %s", settings.state)
     with closing(HostState(settings.state)) as state:
         yield settings, state
 

@@ -144,5 +144,7 @@ def _sample(folder: Path, header: Sequence[str], cells: Sequence[str]) -> Sample
     image, label = row.pop("image", ""), row.pop("label", "")
     if not image or not label:
         raise DataError(f"no {'label' if image else 'image'} is given")
+    if set(label) & set("\n\t"):
+        raise DataError(f"the label {label!r} has a line break or a tab in it")
     columns = {name: cell for name, cell in row.items() if cell.casefold() not in _BLANKS}
     return Sample(folder / image.replace("\\", "/"), names.checked(label), columns)

@@ -40,7 +40,7 @@ def train(
     modalities: Sequence[data.Sample] = (),
     skin: bool = True,
 ) -> tuple[Bundle, list[data.Sample]]:
-    """The bundle, and the held-back samples, which took no part in it. Only `skin` is turned, and judged for quality."""
+    """The bundle, and the held-back samples, which took no part in it. Only `skin` is turned and quality-checked."""
     scope.modalities(modalities)  # fail before the long work
     classes = sorted({sample.label for sample in samples}, key=names.identity)
     if unknown := [name for name in benign or () if names.positions([name], classes) == [-1]]:

@@ -1,9 +1,9 @@
 """A watched folder: each image that appears in or below it becomes a case. Its files are only ever read."""
 
 import logging
-import os
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 from dermedge.bundle import digest
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 RESCAN_SECONDS = 60  # rewriting a file in place does not touch its folder
+RECENT_FILES = 16  # so these are looked at in every poll: some tools always write to the same name
 
 
 class WatchedFolder:
@@ -27,6 +28,7 @@ class WatchedFolder:
         self._known: dict[Path, tuple[int, int]] = {}  # size and time, as last dealt with
         self._pending: dict[Path, tuple[int, int] | None] = {}
         self._unreadable: set[Path] = set()
+        self._recent: deque[Path] = deque(maxlen=RECENT_FILES)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(POLL_SECONDS):
@@ -38,21 +40,31 @@ class WatchedFolder:
         """Take the files that have not changed since the poll before: others may still be being written."""
         if time.monotonic() - self._scanned_at > RESCAN_SECONDS or self._folders_changed():
             self._scan()
-        self._pending.update({path: None for path in self._unreadable - self._pending.keys() if self._is_new(path)})
-        for path, before in list(self._pending.items()):
+        likely = {*self._unreadable, *self._recent} & self._known.keys()
+        self._pending.update({path: None for path in likely - self._pending.keys() if self._is_new(path)})
+        for path, before in sorted(
+            self._pending.items(), key=lambda item: item[1][1] if item[1] else 0
+        ):  # oldest first
             now = self._pending[path] = _stamp(path)
             if now == before and not stop.is_set():
                 if now:
                     self._take(path, now)
                     self._known[path] = now
+                    self._recent.append(path)
                 del self._pending[path]
+        if unreadable := sorted(cell(path.relative_to(self._root)) for path in self._unreadable):
+            self._problems.report(
+                "files", f"{len(unreadable)} watched files are unreadable: {', '.join(unreadable[:5])}"
+            )
+        else:
+            self._problems.clear("files")
 
     def _folders_changed(self) -> bool:
         return not self._folders or any(_stamp(folder) != stamp for folder, stamp in self._folders.items())
 
     def _scan(self) -> None:
         self._folders = {}
-        folders = {Path(name): _stamp(Path(name)) for name, _, _ in os.walk(self._root)}
+        folders = {folder: _stamp(folder) for folder, _ in images.walk(self._root)}
         paths = list(images.find_images(self._root))
         self._known = {path: self._known[path] for path in paths if path in self._known}
         self._unreadable &= self._known.keys()

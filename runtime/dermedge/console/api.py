@@ -87,7 +87,7 @@ def create_app(daemon: "Daemon") -> Flask:
     @app.errorhandler(UnicodeDecodeError)
     @app.errorhandler(RecursionError)
     def malformed(error: Exception) -> Response:
-        return _json({"error": f"malformed request: {error}"}, 400)
+        return _json({"error": f"malformed request: {str(error).replace('- at `$.', 'for `')}"}, 400)
 
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> Response:

@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from dermedge import boards, thermal
+from dermedge import boards, names, thermal
 from dermedge.config import Config, FleetConfig, load
 from dermedge.doctor.finding import Finding, Situation
 from dermedge.errors import DermedgeError
@@ -34,6 +34,7 @@ _BUTTONS = ("handpiece", "pedal", "snapshot button")
 _BROKER_FIXES = {
     "not yet valid": "set this machine's clock",
     "expired": "check this machine's clock, and renew the certificate",
+    "KEY_VALUES": "set fleet.key_file to the key that belongs to fleet.cert_file",
     "mismatch": "write fleet.broker with the name that is in the broker's certificate",
     "verify failed": "set fleet.ca_file to the authority that signed the broker's certificate",
     "refused: Not": "check fleet.username and fleet.password_file, or the certificate's common name",
@@ -54,10 +55,12 @@ def daemon(config: Config, status: Status) -> Findings:
     import dermedge.daemon  # noqa: F401 - with every library that it needs
 
     if not status:
-        yield Finding("daemon", "advice", "its libraries load; none was found running", "sudo systemctl start dermedge")
+        yield Finding(
+            "daemon", "advice", "its libraries load; none was found running", "sudo systemctl enable --now dermedge"
+        )
         return
     yield Finding("daemon", "ok", f"running on port {config.port}")
-    elsewhere = _problems(status, "camera", "source", *_BUTTONS, "onnxruntime serves")
+    elsewhere = _problems(status, "camera", "source", *_BUTTONS, "onnxruntime serves", "refused a release")
     for problem in (problem for problem in status["problems"] if problem not in elsewhere):
         yield Finding("daemon", "advice", problem, "see `journalctl -u dermedge`")
 
@@ -67,6 +70,8 @@ def camera(config: Config, status: Status) -> Findings:
 
     fix = "check the cable and `source`; docs/cameras.md lists what each kind needs"
     source = status["source"] if status else config.source
+    if config.source and source != config.source:
+        yield Finding("camera", "advice", "the daemon has another source than the settings", "restart it")
     if not source:
         yield Finding("camera", "advice", "none is set", 'set `source` to "usb:", "picamera2:", "csi:" or a folder')
     elif not status:
@@ -89,6 +94,11 @@ def handpiece(config: Config, status: Status) -> Findings:
         causes.update(problem.partition(": ")[::2] for problem in _problems(status, *_BUTTONS))
     else:
         causes = probe_handpiece(config)
+    classes = status["classes"] if status else []
+    labels = {names.identity(alias): name for alias, name in config.aliases.items()}
+    for label in config.handpiece.labels.values() if classes else ():
+        if names.positions([label, names.resolve(label, labels)], classes) == [-1, -1]:
+            yield Finding("handpiece", "advice", f"{label!r} is no class", f"use one of {', '.join(classes)}")
     for part, cause in causes.items():
         fix = "check the cable and [handpiece]; see docs/handpiece.md"
         good = "the daemon reports no problem" if status else "it works"
@@ -139,6 +149,8 @@ def model(config: Config, status: Status) -> Findings:
 
 
 def broker(config: Config, status: Status) -> Findings:
+    from dermedge.fleet.link import certified_name
+
     if not config.fleet:
         yield Finding("broker", "advice", "none is set, so this device learns alone", "to join a fleet, set [fleet]")
         return
@@ -146,6 +158,15 @@ def broker(config: Config, status: Status) -> Findings:
         outcome, release = status["fleet"]["link"], None
     else:
         outcome, release = _visit_broker(config.fleet)
+    for problem in _problems(status, "refused a release") if status else ():
+        release = Finding("broker", "failed", problem, "compare fleet.host_key with `dermedge-host key`, or upgrade")
+    if (
+        outcome == "connected"
+        and config.fleet.device
+        and (name := certified_name(config.fleet)) not in (None, config.fleet.device)
+    ):
+        detail = f"fleet.device is {config.fleet.device}, but the certificate is for {name}"
+        release = Finding("broker", "failed", detail, "remove fleet.device, or use this device's own certificate")
     if outcome != "connected":
         fix = next(fix for symptom, fix in _BROKER_FIXES.items() if symptom in outcome)
         yield Finding("broker", "failed", f"{config.fleet.broker}: {outcome}", fix)

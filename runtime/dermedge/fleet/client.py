@@ -10,7 +10,7 @@ from dermedge.config import FleetConfig
 from dermedge.device import Device
 from dermedge.errors import DermedgeError, MessageError
 from dermedge.fleet.download import Download
-from dermedge.fleet.link import CONNECTED, Event, Link
+from dermedge.fleet.link import CONNECTED, Event, Link, certified_name
 from dermedge.fleet.messages import Chunk, Receipt, Release, Status, Topics, decode
 from dermedge.fleet.signing import verify
 from dermedge.learner import Learner
@@ -29,6 +29,11 @@ class _Retry:
     def reset(self, wait: float = 0) -> None:
         self._next, self._wait = time.monotonic() + wait, 2.0
 
+    @property
+    def unanswered(self) -> bool:
+        """For half a minute or so."""
+        return self._wait > 30
+
     def due(self) -> bool:
         if time.monotonic() < self._next:
             return False
@@ -42,7 +47,7 @@ class FleetClient:
     ) -> None:
         self._key, self._device, self._learner, self._problems = config.host_key, device, learner, problems
         self._reviewer = reviewer
-        self.name = config.device or device.outbox.store_id
+        self.name = config.device or certified_name(config) or device.outbox.store_id
         self._topics = topics = Topics(config.name)
         self._offline = Event(topics.up(self.name, "status"), msgspec.json.encode(Status(online=False)))
         self.link = Link(config, [topics.release, topics.down(self.name, "+")], will=self._offline)
@@ -122,6 +127,11 @@ class FleetClient:
     def _request_chunks(self) -> None:
         if self._download and self._fetch.due():
             self.link.send(self._topics.up(self.name, "fetch"), msgspec.json.encode(self._download.request()))
+        if self._download and self._fetch.unanswered:
+            hint = f"is `dermedge-host serve` running, and does the broker let this device write as {self.name}?"
+            self._problems.report("download", f"release {self._download.release.number} does not arrive: {hint}")
+        else:
+            self._problems.clear("download")
 
     def _tell_status(self) -> None:
         # Other problems can name a file or a case, so only this one leaves the device.

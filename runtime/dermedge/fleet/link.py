@@ -7,6 +7,7 @@ updates and chunks are repeated end to end; and paho's queue must not hold on to
 import ipaddress
 import logging
 import queue
+import re
 import secrets
 import ssl
 import sys
@@ -18,7 +19,7 @@ from urllib.parse import urlsplit
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
-from dermedge.config import BrokerConfig
+from dermedge.config import TOPIC_LEVEL, BrokerConfig
 from dermedge.errors import ConfigError
 from dermedge.fleet.messages import MAX_MESSAGE_BYTES
 
@@ -38,6 +39,20 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def certified_name(config: BrokerConfig) -> str | None:
+    """The common name in the client certificate, which is what a broker's access rules go by."""
+    if not config.cert_file:
+        return None
+    from cryptography import x509
+
+    try:
+        subject = x509.load_pem_x509_certificate(config.cert_file.read_bytes()).subject
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"fleet.cert_file: {error}") from error
+    common = (str(part.value) for part in subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME))
+    return next((name for name in common if re.fullmatch(TOPIC_LEVEL, name)), None)
 
 
 class Link:

@@ -15,7 +15,7 @@ import msgspec
 
 from dermedge.arrays import Array
 from dermedge.device import Device, Who
-from dermedge.errors import SourceError, UnknownCaseError
+from dermedge.errors import LabelError, SourceError, UnknownCaseError
 from dermedge.handpiece.inputs import POLL_SECONDS, Debouncer, HandpieceError
 from dermedge.handpiece.protocol import Signal
 from dermedge.inference import images
@@ -100,8 +100,11 @@ class Controls:
             self._indicate("NEXT")
         elif button not in self._settings.labels:
             raise HandpieceError("handpiece.labels gives it no class")
-        elif self._latest and pressed_at <= self._latest[1]:
-            self._device.label(self._latest[0], self._settings.labels[button])
+        elif self._latest and pressed_at <= self._latest[1] and self._device.cases.is_of_this_patient(self._latest[0]):
+            try:
+                self._device.label(self._latest[0], self._settings.labels[button])
+            except LabelError as error:
+                raise LabelError(f"handpiece.labels: {str(error).partition(';')[0]}") from error
             self._indicate("LABELLED")
         else:
             raise HandpieceError("there is no recent capture to label")

@@ -24,14 +24,24 @@ def is_image_name(name: str) -> bool:
 
 
 def find_images(folder: Path) -> Iterator[Path]:
-    """The images in and below a folder, by name. Hidden files and folders are passed over."""
+    """The images in and below a folder, by name."""
+    return (parent / name for parent, files in walk(folder) for name in files if is_image_name(name))
+
+
+def walk(root: Path, hidden: bool = False) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, with its files' names in order. Links are followed, but to no folder twice."""
 
     def fail(error: OSError) -> None:
         raise error
 
-    for parent, folders, files in os.walk(folder, onerror=fail):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(files) if is_image_name(name))
+    seen = set()
+    for parent, folders, files in os.walk(root, onerror=fail, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if hidden or not name.startswith("."))
+        yield Path(parent), sorted(files)
 
 
 def read_file(path: Path) -> bytes:

@@ -67,6 +67,9 @@ class CaseStore:
             db.set(examination=number, captured_at=now)
             return number
 
+    def is_of_this_patient(self, number: int) -> bool:
+        return self.get(number).examination == self._db.get("examination")
+
     def add(
         self,
         image: bytes,

@@ -1,6 +1,6 @@
 """Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -25,16 +25,16 @@ class GroupStore:
     def __len__(self) -> int:
         return self._db.one("SELECT count(*) FROM sealed_groups")
 
-    def kin(self, shareable: Container[int]) -> list[groups.Kin]:
+    def kin(self, shareable: Mapping[int, str]) -> list[groups.Kin]:
         """Every case, since any can tie two others to one patient; only `shareable` ones wait for a group."""
         sql = """SELECT number, patient, lesion, examination, fingerprint,
                         CASE WHEN sealed_group IS NULL THEN label END,
                         fingerprint IN sent_images
                  FROM cases ORDER BY number"""
         cases = map(groups.Kin._make, self._db.query(sql))
-        return [case if case.number in shareable else case._replace(waiting_as=None) for case in cases]
+        return [case._replace(waiting_as=shareable.get(case.number) if case.waiting_as else None) for case in cases]
 
-    def seal(self, shareable: Container[int], size: int) -> None:
+    def seal(self, shareable: Mapping[int, str], size: int) -> None:
         db = self._db
         with db.transaction():
             for group in groups.seal(self.kin(shareable), size):

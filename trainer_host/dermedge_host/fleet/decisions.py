@@ -14,16 +14,18 @@ def approve(state: HostState, name: str) -> None:
         state.note_change()
 
 
-def rename(state: HostState, old: str, new: str) -> None:
-    """From now on, `old` means `new` on every device. If both are classes, they are merged."""
+def rename(state: HostState, old: str, new: str, merge: bool = False) -> None:
+    """From now on, `old` means `new` on every device. With `merge`, both may be classes."""
     with state.db.transaction():
         old, new, classes = names.checked(old), names.checked(new), [*state.classes(), *state.proposed()]
-        if names.positions([old, new], classes) == [-1, -1]:
+        if names.positions([old, new], classes) == [-1, -1] and names.identity(old) not in state.aliases:
             raise FleetError(f"neither {old!r} nor {new!r} is a class ({', '.join(classes) or 'there are none yet'})")
         if names.identity(old) != names.identity(new):
             if names.identity(names.resolve(new, state.aliases)) != names.identity(old):  # else it undoes a renaming
                 new = names.resolve(new, state.aliases)
             new = next((name for name in classes if names.identity(name) == names.identity(new)), new)
+            if not merge and -1 not in names.positions([old, new], state.classes()):
+                raise FleetError(f"{old!r} and {new!r} are both classes; to make them one, repeat with --merge")
         for alias, name in state.aliases.items():
             if names.identity(name) == names.identity(old):
                 state.db.insert("aliases", identity=alias, name=new)

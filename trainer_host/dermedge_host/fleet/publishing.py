@@ -11,6 +11,7 @@ from dermedge.bundle import Bundle
 from dermedge.fleet.messages import Release
 from dermedge.learning.examples import Examples
 from dermedge_host import data
+from dermedge_host.fleet import gate
 from dermedge_host.fleet.rounds import close_round
 from dermedge_host.fleet.state import HostState
 
@@ -27,6 +28,11 @@ def publish(state: HostState, bundle: Bundle, validation: Sequence[data.Sample])
     embedder = Classifier.load(bundle).embedder
     rows = list(data.each_frame(validation, lambda _, frame: embedder.embed(frame), "Reading validation images"))
     features = np.array(rows, np.float32).reshape(-1, bundle.width)
+    if sum(at >= 0 for at in names.positions((s.label for s in validation), bundle.head.classes)) < gate.MIN_IMAGES:
+        log.warning("too few validation images: rounds will be checked only on the bundle's own statistics")
+    for name in bundle.head.classes:
+        if (other := names.resolve(name, state.aliases)) != name:
+            log.warning("the class %r serves as %r; to undo that, rename it to its own name", name, other)
     _ = state.key  # must exist before the first release
     before = state.releases(1)
     with state.db.transaction():
@@ -34,5 +40,5 @@ def publish(state: HostState, bundle: Bundle, validation: Sequence[data.Sample])
         release = close_round(state)
     now = state.releases(1)[0]["classes"]
     if before and (lost := [name for name in before[0]["classes"] if names.positions([name], now) == [-1]]):
-        log.warning("this release lacks %s, until devices send updates with them", ", ".join(lost))
+        log.warning("this release lacks %s, until devices send them and they are approved", ", ".join(lost))
     return release
