@@ -39,7 +39,7 @@ def measure(pixels: Array) -> Quality:
     unclipped = np.count_nonzero(sparse[..., 1] < 250) / len(brightest)
 
     positions, differences = _samples(len(pixels))
-    green = pixels.take(positions).astype(np.float32)
+    green = pixels[..., 1].astype(np.float32).take(positions, mode="clip")  # all are in range; this skips the check
     blocks = green[0].reshape(_BLOCKS**2, -1).mean(axis=1)
     bends = differences @ green
     fine, middle, coarse = np.einsum("ij,ij->i", bends, bends).reshape(len(_STEPS), -1) / bends.shape[1]
@@ -63,4 +63,4 @@ def _samples(size: int) -> tuple[Array, Array]:
     centres = (line[:, None, :, None] * size + line[None, :, None, :]).ravel()
     shifts = np.array([step * (down * size + across) for step in _STEPS for down, across in _DIRECTIONS])
     differences = np.hstack([np.full((len(shifts), 1), 2), -np.eye(len(shifts)), -np.eye(len(shifts))])
-    return (np.concatenate([[0], shifts, -shifts])[:, None] + centres) * 3 + 1, differences.astype(np.float32)
+    return np.concatenate([[0], shifts, -shifts])[:, None] + centres, differences.astype(np.float32)
