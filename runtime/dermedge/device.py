@@ -117,7 +117,7 @@ class Device:
         with self.db.transaction():
             old = self.cases.get(number)
             label = None if label is None else self._class_name(label, new_class)
-            if label and old.label and names.positions([self.require_model().head.resolve(old.label)], [label]) == [0]:
+            if label and old.label and names.among(label, [self.require_model().head.resolve(old.label)]):
                 label = old.label  # the same class, though the host may have renamed it since
             patient = old.patient if patient is None else _reference(patient)
             lesion = old.lesion if lesion is None else _reference(lesion)
@@ -152,8 +152,8 @@ class Device:
         @cache
         def admitted(status: str, modality: str | None, label: str) -> bool:
             if status == WRONG_MODALITY:
-                return names.positions([modality or ""], model.scope.admitted) != [-1]
-            new = names.positions([head.resolve(label)], head.classes) == [-1]
+                return names.among(modality or "", model.scope.admitted)
+            new = not names.among(head.resolve(label), head.classes)
             return status != UNFAMILIAR or new or self.config.admit_camera
 
         cases = self.cases.labelled(model.bundle.trunks)
@@ -214,8 +214,7 @@ class Device:
 
     def _class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)
-        aliases = {names.identity(alias): name for alias, name in self.config.aliases.items()}
-        meant, known = names.resolve(typed, aliases), self.class_names()
+        meant, known = names.resolve(typed, names.by_identity(self.config.aliases)), self.class_names()
         for position in names.positions(map(self.require_model().head.resolve, (typed, meant)), known):
             if position >= 0:
                 return known[position]

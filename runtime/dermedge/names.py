@@ -34,6 +34,15 @@ def resolve(name: str, aliases: Mapping[str, str]) -> str:
     return aliases.get(identity(name), name) if aliases else name
 
 
+def by_identity(aliases: Mapping[str, str]) -> dict[str, str]:
+    """Aliases as people write them, made ready for `resolve`."""
+    return {identity(alias): name for alias, name in aliases.items()}
+
+
+def among(name: str, classes: Iterable[str]) -> bool:
+    return identity(name) in map(identity, classes)
+
+
 def positions(names: Iterable[str], classes: Iterable[str]) -> list[int]:
     """Where each name stands among the classes, or -1."""
     index = {identity(name): position for position, name in enumerate(classes)}

@@ -43,7 +43,7 @@ def train(
     """The bundle, and the held-back samples, which took no part in it. Only `skin` is turned and quality-checked."""
     scope.modalities(modalities)  # fail before the long work
     classes = sorted({sample.label for sample in samples}, key=names.identity)
-    if unknown := [name for name in benign or () if names.positions([name], classes) == [-1]]:
+    if unknown := [name for name in benign or () if not names.among(name, classes)]:
         raise DataError(f"--benign names {unknown[0]!r}, but the classes are {', '.join(classes)}")
     samples = sorted(samples, key=lambda sample: sample.image)
     labels, families = np.array(names.positions((s.label for s in samples), classes)), np.array(data.kin(samples))

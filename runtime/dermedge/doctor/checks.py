@@ -95,9 +95,9 @@ def handpiece(config: Config, status: Status) -> Findings:
     else:
         causes = probe_handpiece(config)
     classes = status["classes"] if status else []
-    labels = {names.identity(alias): name for alias, name in config.aliases.items()}
+    aliases = names.by_identity(config.aliases)
     for label in config.handpiece.labels.values() if classes else ():
-        if names.positions([label, names.resolve(label, labels)], classes) == [-1, -1]:
+        if not names.among(label, classes) and not names.among(names.resolve(label, aliases), classes):
             yield Finding("handpiece", "advice", f"{label!r} is no class", f"use one of {', '.join(classes)}")
     for part, cause in causes.items():
         fix = "check the cable and [handpiece]; see docs/handpiece.md"

@@ -56,7 +56,7 @@ def cluster(
 def _known_as(head: Head, means: Array, rows: Array, labels: Sequence[str | None]) -> str | None:
     for label, count in Counter(filter(None, labels)).most_common(1):
         if count > len(labels) / 2:  # people have already said what this is
-            return label if names.positions([label], head.classes) != [-1] else None
+            return label if names.among(label, head.classes) else None
     squares = ((rows.mean(axis=0) - means) ** 2).sum(axis=1) - rows.var(axis=0, ddof=1).sum() / len(rows)
     neighbours = [np.sort(((means - mean) ** 2).sum(axis=1))[1] for mean in means]
     return head.classes[squares.argmin()] if squares.min() <= NEW_BEYOND**2 * np.median(neighbours) else None

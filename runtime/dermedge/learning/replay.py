@@ -29,7 +29,7 @@ def restart(lesson: Lesson, previous: Sequence[str]) -> Head:
     """The release's head, with those classes of the previous serving head that only this device knows."""
     old = lesson.released.classes
     local = lesson.classes(lesson.released)[len(old) :]
-    return _tune(lesson, (*old, *(name for name in local if names.positions([name], previous) != [-1])), 0)
+    return _tune(lesson, (*old, *(name for name in local if names.among(name, previous))), 0)
 
 
 def _tune(lesson: Lesson, classes: tuple[str, ...], strength: float) -> Head:

@@ -42,7 +42,7 @@ class Aggregator:
                 (count, mean), key = update.sums[label], (position, number % CLOUDS_A_CLASS)
                 counts[key] += count
                 sums[key] = sums.get(key, 0) + count * mean.astype(np.float64)
-                tuned_on += count if names.positions([classes[position]], update.weights) != [-1] else 0
+                tuned_on += count if names.among(classes[position], update.weights) else 0
             if update.started_from >= weights_from:
                 for position, label in _known(update.weights, classes, base):
                     correction[position] += tuned_on * update.weights[label].astype(np.float64)

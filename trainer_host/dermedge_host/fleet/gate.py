@@ -20,7 +20,7 @@ def objection(space: Space, candidate: Head, reference: Head, validation: Exampl
     The measure is the class-balanced Brier score, image by image: on a hundred images it is far steadier than
     accuracy. With too few validation images, anchors of the reference's classes stand in.
     """
-    shared = [name for name in reference.classes if names.positions([name], candidate.classes) != [-1]]
+    shared = [name for name in reference.classes if names.among(name, candidate.classes)]
     features, labels = validation.of(shared)
     if len(labels) < MIN_IMAGES:
         lost = float(lost_recall(space, candidate, reference).mean())

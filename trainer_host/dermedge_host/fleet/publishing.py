@@ -39,6 +39,6 @@ def publish(state: HostState, bundle: Bundle, validation: Sequence[data.Sample])
         state.set_base(bundle, Examples(features, [sample.label for sample in validation]))
         release = close_round(state)
     now = state.releases(1)[0]["classes"]
-    if before and (lost := [name for name in before[0]["classes"] if names.positions([name], now) == [-1]]):
+    if before and (lost := [name for name in before[0]["classes"] if not names.among(name, now)]):
         log.warning("this release lacks %s, until devices send them and they are approved", ", ".join(lost))
     return release

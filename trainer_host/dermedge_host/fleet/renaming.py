@@ -18,7 +18,7 @@ def renamed(space: Space, head: Head, aliases: Mapping[str, str]) -> Head:
     classes = names.distinct(targets)
     labels = np.array(names.positions(targets, classes))
     referred = {names.identity(name) for name, refer in zip(targets, head.referred, strict=True) if refer}
-    unused = [name for name in head.benign if names.positions([name], [*head.classes, *classes]) == [-1]]
+    unused = [name for name in head.benign if not names.among(name, [*head.classes, *classes])]
     benign = (*(name for name in classes if names.identity(name) not in referred), *unused)
     result = replace(head, classes=classes, benign=benign, aliases=dict(aliases))
     if len(classes) == len(head.classes):
