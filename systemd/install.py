@@ -39,7 +39,7 @@ CHECK_DEVICE = """
 import pathlib, sys
 from dermedge import Classifier, DermedgeError, config, daemon
 try:
-    settings = config.load(config.Config, pathlib.Path(sys.argv[1]), {})
+    settings = load(config.Config, pathlib.Path(sys.argv[1]), {})
     if settings.model:
         Classifier.load(settings.model)
 except DermedgeError as error:

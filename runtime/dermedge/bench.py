@@ -14,11 +14,11 @@ from dermedge.accelerator import best_engine
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle
 from dermedge.capture.synthetic import PATTERNS, draw_lesion
-from dermedge.config import default_state
 from dermedge.errors import InferenceError
 from dermedge.inference.classifier import Classifier
 from dermedge.inference.embedder import Embedder, Engine
 from dermedge.inference.tensorrt.engine import is_installed
+from dermedge.settings import default_state
 from dermedge.tables import table
 
 FRAME_SIZE = (1920, 1080)

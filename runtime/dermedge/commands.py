@@ -7,12 +7,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from dermedge.errors import DermedgeError
 
 Args = argparse.Namespace
+Command = Callable[..., Callable[..., object]]  # adds a subcommand, and returns its `add_argument`
 
 
 class _Version(argparse.Action):

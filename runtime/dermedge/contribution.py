@@ -8,10 +8,11 @@ import numpy as np
 from dermedge import names
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle
-from dermedge.device import Device, Model
+from dermedge.device import Device
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import Points
 from dermedge.learning.sharing import shared_weights
+from dermedge.serving import Model
 
 MAX_TUNING_GROUPS = 100  # the newest of each class; the sums cover all
 

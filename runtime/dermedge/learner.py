@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from dermedge.arrays import Array
 from dermedge.contribution import refresh_outbox
-from dermedge.device import Device, Model
+from dermedge.device import Device
 from dermedge.errors import ImageError, InferenceError, UnknownCaseError
 from dermedge.fleet.messages import Release
 from dermedge.inference import images
@@ -27,6 +27,7 @@ from dermedge.learning.screening import Screen
 from dermedge.learning.tuning import improve, strategy
 from dermedge.lessons import gather
 from dermedge.problems import Problems
+from dermedge.serving import Model
 from dermedge.thermal import Thermostat
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,10 @@ from functools import reduce
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.device import Device, Model
+from dermedge.device import Device
 from dermedge.learning.examples import Examples
 from dermedge.learning.lesson import Lesson, remember
+from dermedge.serving import Model
 from dermedge.store.cases import Labelled
 
 MAX_CUMULATIVE = 20_000

@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from dermedge.config import BrokerConfig, Config, load
+from dermedge.config import Config
 from dermedge.errors import ConfigError
+from dermedge.fleet.config import BrokerConfig
 from dermedge.fleet.link import Link
+from dermedge.settings import load
 
 KEY = "ab" * 32
 

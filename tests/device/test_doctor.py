@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dermedge.config import BrokerConfig, Config, FleetConfig
+from dermedge.config import Config
 from dermedge.doctor import checks, runner
+from dermedge.fleet.config import BrokerConfig, FleetConfig
 from dermedge.fleet.link import CONNECTED, Link
 from dermedge.fleet.messages import Release, Topics
 from dermedge.fleet.signing import sign

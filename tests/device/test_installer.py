@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from dermedge.boards import BOARDS, detect
-from dermedge.config import Config, load
+from dermedge.config import Config
 from dermedge.console.client import Client
+from dermedge.settings import load
 from support import free_port, jpeg
 
 REPOSITORY = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dermedge.config import BrokerConfig
+from dermedge.fleet.config import BrokerConfig
 from dermedge.fleet.link import CONNECTED, Link
 from dermedge.fleet.messages import MAX_MESSAGE_BYTES, Topics
 from support import Service, eventually, free_port

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dermedge import Verdict
-from dermedge.config import FleetConfig
 from dermedge.device import Who
+from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.update import Update
 from dermedge.learning.groups import Kin, seal
 from dermedge.store.cases import CaseStore, open_database

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from dermedge.config import DiscoveryConfig, FleetConfig
+from dermedge.config import DiscoveryConfig
 from dermedge.device import Who
 from dermedge.errors import LabelError
+from dermedge.fleet.config import FleetConfig
 from support import CLASSES, NEW_CLASS, eventually, frame, jpeg, patients, teach
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dermedge import Classifier, Verdict
-from dermedge.config import FleetConfig
 from dermedge.errors import ConfigError
+from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.update import Update
 from support import frame, jpeg, run, teach
 

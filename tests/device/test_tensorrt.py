@@ -16,12 +16,13 @@ import pytest
 from dermedge import Classifier, accelerator
 from dermedge.accelerator import Accelerator, best_engine
 from dermedge.config import Config
-from dermedge.device import Device, Model
+from dermedge.device import Device
 from dermedge.errors import InferenceError
 from dermedge.inference.tensorrt import engine as engines
 from dermedge.inference.tensorrt.cache import SPARE_PLANS, PlanCache
 from dermedge.inference.tensorrt.engine import open_engine, probe
 from dermedge.problems import Problems
+from dermedge.serving import Model
 from dermedge.store.cases import open_database
 from support import eventually, frame
 

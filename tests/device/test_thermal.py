@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 from dermedge import learner, thermal
-from dermedge.config import FleetConfig, LearningConfig
+from dermedge.config import LearningConfig
+from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.update import Update
 from dermedge.inference.embedder import Embedder
 from support import eventually, free_port, teach

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from msgspec import field
 
-from dermedge.config import BrokerConfig, Seconds, Section, default_state
+from dermedge.fleet.config import BrokerConfig
+from dermedge.settings import Seconds, Section, default_state
 
 
 class HostConfig(Section):

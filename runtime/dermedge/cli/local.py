@@ -9,6 +9,7 @@ from dermedge import config
 from dermedge.cli.output import complain, describe
 from dermedge.commands import Args, print_json, stop_on_signal
 from dermedge.errors import ConfigError
+from dermedge.settings import load
 from dermedge.tables import cell, table
 
 
@@ -58,7 +59,7 @@ def sort(args: Args) -> int:
 def run(args: Args) -> None:
     """run the daemon"""
     stop = stop_on_signal()
-    settings = config.load(config.Config, args.config, {k: vars(args)[k] for k in ("model", "source", "state", "port")})
+    settings = load(config.Config, args.config, {k: vars(args)[k] for k in ("model", "source", "state", "port")})
     from dermedge import daemon
 
     daemon.run(settings, stop)

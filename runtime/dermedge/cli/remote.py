@@ -6,6 +6,7 @@ from dermedge import config
 from dermedge.cli.output import complain, describe
 from dermedge.commands import Args, print_json
 from dermedge.errors import DermedgeError, LabelError
+from dermedge.settings import load
 from dermedge.tables import table
 
 if TYPE_CHECKING:
@@ -127,4 +128,4 @@ def _few(numbers: list[int]) -> str:
 def _client(args: Args) -> "Client":
     from dermedge.console.client import Client
 
-    return Client(config.load(config.Config, args.config, {"port": args.port}).port)
+    return Client(load(config.Config, args.config, {"port": args.port}).port)

@@ -19,9 +19,11 @@ from typing import Any
 import msgspec
 
 from dermedge import boards, names, thermal
-from dermedge.config import Config, FleetConfig, load
+from dermedge.config import Config
 from dermedge.doctor.finding import Finding, Situation
 from dermedge.errors import DermedgeError
+from dermedge.fleet.config import FleetConfig
+from dermedge.settings import load
 
 Status = dict[str, Any] | None
 Findings = Iterator[Finding]

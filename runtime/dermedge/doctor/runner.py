@@ -14,6 +14,7 @@ from dermedge.console.client import Client, DaemonError
 from dermedge.doctor.checks import CHECKS
 from dermedge.doctor.finding import Finding, Situation
 from dermedge.errors import ConfigError
+from dermedge.settings import load
 
 SYSTEM_CONFIG = Path("/etc/dermedge/device.toml")
 CHECK_SECONDS = 150
@@ -26,7 +27,7 @@ def examine(path: Path | None) -> Iterator[Finding]:
         yield Finding("settings", "advice", f"there is no {SYSTEM_CONFIG}", "run systemd/install.py, or give --config")
     else:
         try:
-            port = config.load(config.Config, path, {}).port
+            port = load(config.Config, path, {}).port
         except ConfigError as error:
             yield Finding("settings", "failed", str(error), "correct the file; the checks below go without it")
         else:

@@ -6,9 +6,9 @@ import time
 
 import msgspec
 
-from dermedge.config import FleetConfig
 from dermedge.device import Device
 from dermedge.errors import DermedgeError, MessageError
+from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.download import Download
 from dermedge.fleet.link import CONNECTED, Event, Link, certified_name
 from dermedge.fleet.messages import Chunk, Receipt, Release, Status, Topics, decode

@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
-from dermedge.config import TOPIC_LEVEL, BrokerConfig
 from dermedge.errors import ConfigError
+from dermedge.fleet.config import TOPIC_LEVEL, BrokerConfig
 from dermedge.fleet.messages import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import time
 
 import msgspec
 
-from dermedge.config import TOPIC_LEVEL
 from dermedge.errors import MessageError
+from dermedge.fleet.config import TOPIC_LEVEL
 from dermedge.fleet.link import CONNECTED, Event, Link
 from dermedge.fleet.messages import CHUNK_BYTES, Chunk, Fetch, Receipt, Release, Status, Topics, decode
 from dermedge.fleet.signing import sign

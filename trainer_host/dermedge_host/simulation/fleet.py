@@ -9,8 +9,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from dermedge.bundle import Bundle
-from dermedge.config import BrokerConfig
 from dermedge.console.client import Client, DaemonError
+from dermedge.fleet.config import BrokerConfig
 from dermedge.inference.images import read_file
 from dermedge_host import data
 from dermedge_host.config import HostConfig
