@@ -43,11 +43,13 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-class MemberEntry(msgspec.Struct):
+class MemberEntry(msgspec.Struct, omit_defaults=True):
     depth: str
     size: Annotated[int, Meta(ge=32, le=1024)]
     graph: Digest
     self_test: Digest
+    maps: Digest | None = None
+    int8: Digest | None = None
 
 
 class HeadEntry(msgspec.Struct):
@@ -58,6 +60,7 @@ class HeadEntry(msgspec.Struct):
     tensors: Digest
     aliases: dict[str, str] = {}
     whitenings: tuple[Digest, ...] = ()  # one for each member; a tuned head has those of its bundle
+    unproven: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # left out when empty, so that equal heads hash alike
 
 
 class Heads(msgspec.Struct):
@@ -99,6 +102,8 @@ class Member:
     graph: bytes  # ONNX: "frame", 1 x size x size x 3 uint8, to "features"
     test_input: Array
     test_output: Array
+    maps: bytes = b""  # ONNX too: joined to the end of `graph`, as protobuf allows, it adds the heat map's outputs
+    int8: bytes = b""  # the same graph quantised, if it has passed the host's parity gate
 
     @property
     def size(self) -> int:
@@ -147,10 +152,11 @@ class Bundle:
             )
             return entry
 
-        members = [
-            MemberEntry(own.depth, own.size, add(own.graph), add(_save(input=own.test_input, output=own.test_output)))
-            for own in self.members
-        ]
+        def add_member(own: Member) -> MemberEntry:
+            needed = add(own.graph), add(_save(input=own.test_input, output=own.test_output))
+            return MemberEntry(own.depth, own.size, *needed, *(add(g) if g else None for g in (own.maps, own.int8)))
+
+        members = list(map(add_member, self.members))
         modality = add_head(self.scope.modality_space, self.scope.modality) if self.scope.modality else None
         heads = Heads(add_head(self.space, self.head), modality)
         sizes = {name: len(data) for name, data in parts.items()}
@@ -172,7 +178,8 @@ class Bundle:
         def member(entry: MemberEntry) -> Member:
             test = _Tensors(part(entry.self_test))
             pixels = test.get("input", entry.size, entry.size, 3).astype(np.uint8)
-            return Member(entry.depth, part(entry.graph), pixels, test.get("output", None))
+            optional = (part(name) if name else b"" for name in (entry.maps, entry.int8))
+            return Member(entry.depth, part(entry.graph), pixels, test.get("output", None), *optional)
 
         def head(entry: HeadEntry) -> tuple[Space, Head]:
             if len(entry.whitenings) != len(members):
@@ -219,7 +226,8 @@ class Bundle:
 def pack_head(head: Head, add: Callable[[bytes], str]) -> HeadEntry:
     more = {} if head.importance is None else {"importance": head.importance}
     tensors = _save(counts=head.counts.astype(np.float32), means=head.means, weights=head.weights, **more)
-    return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors), head.aliases)
+    unproven = head.unproven or msgspec.UNSET
+    return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors), head.aliases, (), unproven)
 
 
 def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
@@ -232,9 +240,8 @@ def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
     counts = tensors.get("counts", rows, positive=True).astype(np.float64)
     means, weights = tensors.get("means", rows, width), tensors.get("weights", rows, width + len(space))
     importance = tensors.get("importance", *weights.shape) if "importance" in tensors else None
-    return Head(
-        entry.classes, counts, means, weights, entry.benign, entry.fast, entry.ensemble, entry.aliases, importance
-    )
+    described = entry.benign, entry.fast, entry.ensemble, entry.aliases
+    return Head(entry.classes, counts, means, weights, *described, importance, entry.unproven or ())
 
 
 def _whitening(data: bytes, width: int) -> Whitening:

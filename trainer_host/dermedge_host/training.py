@@ -53,7 +53,8 @@ def train(
     labels, families = labels[~held], families[~held]
 
     model = trunks.load_pretrained(weights)
-    members = tuple(trunks.make_member(model, *shape) for shape in depth.choose(model, samples, labels, families))
+    shapes = depth.choose(model, samples, labels, families)
+    members = tuple(trunks.make_member(model, *shape, heat=shape is shapes[-1]) for shape in shapes)
     log.info("members: %s", ", ".join(f"{member.depth} at {member.size} px" for member in members))
     embedder = Embedder(members, OnnxEngine([member.graph for member in members]))
     measured = data.each_frame([*samples, *validation], partial(_quality, members[0].size), "Checking images")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from dermedge.arrays import Array
 from dermedge.bundle import Member
@@ -45,11 +45,12 @@ def load_pretrained(weights: Path | None = None) -> Any:
     return model.eval()
 
 
-def make_member(model: Any, depth: str, size: int) -> Member:
+def make_member(model: Any, depth: str, size: int, heat: bool = False) -> Member:
     """Its self-test vector comes from torch, so an engine that reproduces it also proves the export."""
     pixels = draw_lesion("dotted", np.random.default_rng(0), size)
     features = np.concatenate(list(reference_features(model, DEPTHS[depth], pixels).values()))
-    return Member(depth, export(model, DEPTHS[depth], size), pixels, features)
+    graph, maps = _build(model, DEPTHS[depth], size)
+    return Member(depth, graph, pixels, features, maps if heat else b"")
 
 
 def reference_features(model: Any, taps: Sequence[str], pixels: Array) -> dict[str, Array]:
@@ -72,11 +73,17 @@ def reference_features(model: Any, taps: Sequence[str], pixels: Array) -> dict[s
 
 def export(model: Any, taps: Sequence[str], size: int) -> bytes:
     """A graph from uint8 pixels to the square roots of the pooled taps, which suit a linear head better."""
+    return _build(model, taps, size)[0]
+
+
+def _build(model: Any, taps: Sequence[str], size: int) -> tuple[bytes, bytes]:
+    """The graph, and the piece that adds each tap's activations and pooling window to its outputs."""
     graph = _Graph()
     mean, deviation = (np.array(model.pretrained_cfg[key]) * 255 for key in ("mean", "std"))
     flow = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     flow = graph.add("Sub", flow, graph.constant(mean.reshape(1, 3, 1, 1)))
     pooled: dict[str, str] = {}
+    shapes: dict[str, tuple[str, int, int]] = {}
     outputs, side = [flow], size
     for conv, norm, tap, skip in layers(model):
         gain = _numbers(norm.weight) / np.sqrt(_numbers(norm.running_var) + norm.eps)
@@ -93,6 +100,7 @@ def export(model: Any, taps: Sequence[str], size: int) -> bytes:
         outputs.append(flow)
         if tap in taps:
             pooled[tap] = graph.pool(flow, conv.out_channels, side)
+            shapes[tap] = flow, conv.out_channels, side
             if len(pooled) == len(taps):
                 break
     joined = graph.add("Flatten", graph.add("Concat", *(pooled[tap] for tap in taps), axis=1))
@@ -102,7 +110,18 @@ def export(model: Any, taps: Sequence[str], size: int) -> bytes:
     features = helper.make_tensor_value_info("features", TensorProto.FLOAT, [1, width])
     body = helper.make_graph(graph.nodes, "member", [frame], [features], graph.constants)
     opsets = [helper.make_opsetid("", OPSET)]
-    return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
+    whole = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION)
+    return whole.SerializeToString(), _maps([shapes[tap] for tap in taps])
+
+
+def _maps(taps: Sequence[tuple[str, int, int]]) -> bytes:
+    piece = GraphProto()
+    for name, channels, side in taps:
+        shares = numpy_helper.from_array(np.outer(window(side), window(side))[None], f"{name}.window")
+        piece.initializer.append(shares)
+        for output, shape in ((name, [None, channels, side, side]), (shares.name, shares.dims)):
+            piece.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, shape))
+    return ModelProto(graph=piece).SerializeToString()
 
 
 def layers(model: Any) -> Iterator[tuple[Any, Any, str, bool]]:

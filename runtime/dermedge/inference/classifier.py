@@ -10,10 +10,13 @@ from typing import Literal, TypeVar, get_args
 import msgspec
 import numpy as np
 
+from dermedge import names
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle
 from dermedge.errors import ConfigError, ImageError, InferenceError
+from dermedge.inference import heat
 from dermedge.inference.embedder import Embedder
+from dermedge.inference.field import find_field
 from dermedge.inference.images import read_image
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.quality import flaw
@@ -34,6 +37,7 @@ class Verdict(msgspec.Struct, frozen=True):
     refer: bool | None = None
     agreement: float | None = None  # the share of members that chose the label
     modality: str | None = None  # if the bundle has a modality head
+    caution: str | None = None  # why `refer` errs toward referring, if it does
 
 
 class Classifier:
@@ -44,6 +48,10 @@ class Classifier:
         self._quality = bundle.quality
         self.voter = Voter(bundle.space, bundle.head, fast)
         self.screen = Screen(bundle.space, bundle.head, bundle.scope, fast)
+        few = ", ".join(
+            name for name, unproven in zip(self.classes, bundle.head.unproven_referred, strict=True) if unproven
+        )
+        self._caution = f"too few held-back lesions of {few} to set a threshold: errs toward referring" if few else None
 
     @classmethod
     def load(
@@ -57,7 +65,8 @@ class Classifier:
         if not isinstance(bundle, Bundle):
             bundle = Bundle.read(Path(bundle))
         members = bundle.members[:1] if fast else bundle.members
-        return cls(Embedder(members, OnnxEngine([member.graph for member in members], threads)), bundle, fast, voting)
+        engine = OnnxEngine([member.graph + member.maps for member in members], threads)
+        return cls(Embedder(members, engine), bundle, fast, voting)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -86,7 +95,23 @@ class Classifier:
             raise InferenceError("the head gave non-finite probabilities")
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
         refer = self.voter.refer(probabilities, winner)
-        return Verdict("ok", self.classes[winner], by_class, refer, agreement, modality), features
+        return Verdict("ok", self.classes[winner], by_class, refer, agreement, modality, self._caution), features
+
+    def heat_map(self, rgb: Array, label: str) -> Array | None:
+        """Where the last member finds evidence for a class: a square of values in 0..1, to stretch over the frame.
+
+        None with `fast`, for a bundle without maps, and for a class that the head lacks.
+        """
+        (position,) = names.positions([self.voter.head.resolve(label)], self.classes)
+        if (
+            position < 0
+            or len(self.voter.members) < len(self.embedder.members)
+            or not (maps := self.embedder.maps(rgb))
+        ):
+            return None
+        _, centre, matrix, _ = self.voter.members[-1]
+        terms = heat.evidence(maps, centre, matrix[:, position] - matrix.mean(axis=1))
+        return heat.draw(terms, find_field(rgb), rgb.shape)
 
     def classify_files(self, paths: Iterable[Path]) -> Iterator[tuple[Verdict, str | None]]:
         """A verdict for each file, in order, on all cores; beside it the error, if the file or the engine failed."""

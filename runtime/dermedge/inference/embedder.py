@@ -9,6 +9,7 @@ from dermedge.arrays import Array
 from dermedge.bundle import Member
 from dermedge.errors import BundleError, ImageError, InferenceError
 from dermedge.inference.field import crop_to_field
+from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.resizing import resize
 
 SELF_TEST_TOLERANCE = 0.01  # relative length of the error
@@ -42,12 +43,12 @@ class Embedder:
 
     def prepare(self, frame: Array) -> list[Array]:
         """Every member's input."""
-        if not isinstance(frame, np.ndarray):
-            raise ImageError(f"a frame must be an HxWx3 uint8 array, not {type(frame).__name__}")
-        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
-            raise ImageError(f"a frame must be an HxWx3 uint8 array, not {frame.dtype} of shape {frame.shape}")
-        field = crop_to_field(frame)
-        return [resize(field, member.size) for member in self.members]
+        return prepare(frame, [member.size for member in self.members])
+
+    def maps(self, frame: Array) -> list[Array]:
+        """The last member's activations before pooling, if its bundle names them."""
+        last, engine = self.members[-1], self._standby
+        return engine.maps(-1, *prepare(frame, [last.size])) if last.maps and isinstance(engine, OnnxEngine) else []
 
     def features(self, inputs: Sequence[Array]) -> Array:
         return np.concatenate(self._run(inputs))
@@ -61,6 +62,15 @@ class Embedder:
                     self.fall_back()
                     self.failure = str(error)
         return _features(self.members, self._standby, inputs)
+
+
+def prepare(frame: Array, sizes: Sequence[int]) -> list[Array]:
+    if not isinstance(frame, np.ndarray):
+        raise ImageError(f"a frame must be an HxWx3 uint8 array, not {type(frame).__name__}")
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise ImageError(f"a frame must be an HxWx3 uint8 array, not {frame.dtype} of shape {frame.shape}")
+    field = crop_to_field(frame)
+    return [resize(field, size) for size in sizes]
 
 
 def self_test(members: Sequence[Member], engine: Engine) -> None:

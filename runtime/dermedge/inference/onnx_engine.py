@@ -29,10 +29,17 @@ class OnnxEngine:
             raise BundleError(f"onnxruntime cannot load a graph: {error}") from error
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        try:
-            return [
-                session.run(["features"], {"frame": pixels[None]})[0][0]
-                for session, pixels in zip(self._sessions, inputs, strict=False)
-            ]
-        except Exception as error:
-            raise InferenceError(f"onnxruntime failed: {error}") from error
+        pairs = zip(self._sessions, inputs, strict=False)
+        return [_run(session, ["features"], pixels)[0] for session, pixels in pairs]
+
+    def maps(self, member: int, pixels: Array) -> list[Array]:
+        """That member's outputs other than its features."""
+        session = self._sessions[member]
+        return _run(session, [output.name for output in session.get_outputs()[1:]], pixels)
+
+
+def _run(session: onnxruntime.InferenceSession, outputs: Sequence[str], pixels: Array) -> list[Array]:
+    try:
+        return [output[0] for output in session.run(outputs, {"frame": pixels[None]})]
+    except Exception as error:
+        raise InferenceError(f"onnxruntime failed: {error}") from error

@@ -7,10 +7,9 @@ import numpy as np
 from dermedge.arrays import Array
 from dermedge.learning.examples import Examples, balanced_shares
 from dermedge.learning.fitting import Space, softmax
-from dermedge.learning.head import Calibration, Head, Voter
+from dermedge.learning.head import CAUTIOUS_THRESHOLD, Calibration, Head, Voter
 
 SENSITIVITY = 0.95
-CAUTIOUS_THRESHOLD = 0.05  # when there are too few images to show that sensitivity
 PRIOR_STRENGTH = 10  # on the squared log of the change in sharpness, against the summed loss
 
 

@@ -10,6 +10,8 @@ from dermedge import names
 from dermedge.arrays import Array
 from dermedge.learning.fitting import Points, Space, fit, members, softmax
 
+CAUTIOUS_THRESHOLD = 0.05  # for classes with too few held-back lesions to show their sensitivity
+
 
 class Calibration(msgspec.Struct, frozen=True):
     sharpness: Annotated[float, msgspec.Meta(gt=0, le=1000)] = 1.0  # multiplies logits: 1 / temperature
@@ -27,6 +29,7 @@ class Head:
     ensemble: Calibration
     aliases: dict[str, str] = field(default_factory=dict)  # from the identity of a former name to its class
     importance: Array | None = None  # of each weight, for EWC
+    unproven: tuple[str, ...] = ()  # classes with too few held-back lesions to support the referral threshold
 
     def resolve(self, name: str) -> str:
         return names.resolve(name, self.aliases)
@@ -41,14 +44,19 @@ class Head:
         """For each class, whether it counts toward referral: all do that nobody has marked benign."""
         return np.array(names.positions(self.classes, self.benign)) < 0
 
+    @property
+    def unproven_referred(self) -> Array:
+        return self.referred & (np.array(names.positions(self.classes, [*map(self.resolve, self.unproven)])) >= 0)
+
     def correction(self, space: Space) -> Array:
         """What the weights know beyond the statistics head, the one fitted on counts and means alone."""
         return self.weights - fit(space, self.clouds)
 
     def refitted(self, classes: tuple[str, ...], points: Points, weights: Array) -> "Head":
         merged = points.merged()
-        means = merged.features.astype(np.float32)
-        return replace(self, classes=classes, counts=merged.counts, means=means, weights=weights.astype(np.float32))
+        means, weights = merged.features.astype(np.float32), weights.astype(np.float32)
+        unproven = (*self.unproven, *(name for name in classes if not names.among(name, self.classes)))
+        return replace(self, classes=classes, counts=merged.counts, means=means, weights=weights, unproven=unproven)
 
 
 class Voter:
@@ -57,17 +65,17 @@ class Voter:
     def __init__(self, space: Space, head: Head, fast: bool = False) -> None:
         self.head = head
         self.calibration = head.fast if fast else head.ensemble
-        self._referred = head.referred
-        self._members = [
+        self._referred, self._unproven = head.referred, head.unproven_referred
+        self.members = [
             (features, whitening.centre, *whitening.fold(head.weights[:, weights]))
             for whitening, features, weights in members(space[:1] if fast else space)
         ]
 
     def member_logits(self, features: Array) -> list[Array]:
-        return [(features[..., columns] - centre) @ matrix + bias for columns, centre, matrix, bias in self._members]
+        return [(features[..., columns] - centre) @ matrix + bias for columns, centre, matrix, bias in self.members]
 
     def logits(self, features: Array) -> Array:
-        return np.add.reduce(self.member_logits(features), dtype=np.float64) / len(self._members)
+        return np.add.reduce(self.member_logits(features), dtype=np.float64) / len(self.members)
 
     def probabilities(self, features: Array) -> Array:
         return softmax(self.logits(features) * self.calibration.sharpness)
@@ -84,4 +92,5 @@ class Voter:
         return probabilities, winner, int(votes[winner]) / len(logits)
 
     def refer(self, probabilities: Array, winner: int) -> bool:
-        return bool(self._referred[winner] or probabilities @ self._referred >= self.calibration.refer_from)
+        likely = probabilities @ self._referred >= self.calibration.refer_from
+        return bool(self._referred[winner] or likely or probabilities @ self._unproven >= CAUTIOUS_THRESHOLD)
