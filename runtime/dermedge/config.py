@@ -26,6 +26,11 @@ class DiscoveryConfig(Section):
     unattended: bool = False
 
 
+class StudyConfig(Section):
+    blind: bool = False
+    frozen: bool = False
+
+
 class CameraConfig(Section):
     size: tuple[FrameSide, FrameSide] | None = None  # width and height
     burst: Annotated[int, Meta(ge=1, le=15)] = 5
@@ -57,6 +62,8 @@ class Config(Section):
     admit_camera: bool = False
     admit_modalities: list[str] = field(default_factory=list)
     aliases: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
+    full_names: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
+    study: StudyConfig = field(default_factory=StudyConfig)
     camera: CameraConfig = field(default_factory=CameraConfig)
     handpiece: HandpieceConfig = field(default_factory=HandpieceConfig)
     learning: LearningConfig = field(default_factory=LearningConfig)

@@ -1,7 +1,7 @@
 """Cases with their images, features and labels.
 
 Taking back a label, by correcting or erasing it, dissolves the case's sealed group and empties the outbox in the
-same transaction.
+same transaction. The verdict of a hidden case is masked here, so that nothing that shows a case can give it away.
 """
 
 import json
@@ -17,12 +17,12 @@ import numpy as np
 from dermedge import names
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle, digest
-from dermedge.errors import UnknownCaseError
+from dermedge.errors import LabelError, UnknownCaseError
 from dermedge.inference.classifier import Verdict
 from dermedge.inference.quality import FLAWS
 from dermedge.learning.groups import is_held_back
 from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY
-from dermedge.store.case import Case
+from dermedge.store.case import HIDDEN, Basis, Case, FormerLabel
 from dermedge.store.database import Database
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
@@ -67,6 +67,17 @@ class CaseStore:
             db.set(examination=number, captured_at=now)
             return number
 
+    def open_examination(self, gap: float) -> int | None:
+        with self._db.transaction():
+            return self._db.get("examination") if time.time() - self._db.get("captured_at", 0) < gap else None
+
+    def set_blind(self, blind: bool) -> None:
+        """Turning it on hides the verdict of every case that has no label; turning it off shows them all."""
+        with self._db.transaction():
+            if blind != self._db.get("blind", 0):
+                self._db.set(blind=blind)
+                self._db.query("UPDATE cases SET hidden = ?, unseen = 0 WHERE label IS NULL", blind)
+
     def is_of_this_patient(self, number: int) -> bool:
         return self.get(number).examination == self._db.get("examination")
 
@@ -80,9 +91,11 @@ class CaseStore:
         file: str | None = None,
         patient: str | None = None,
         lesion: str | None = None,
+        head: str | None = None,
     ) -> Case:
         mark = fingerprint(image)
         with self._db.transaction():
+            blind = self._db.get("blind", 0)
             number = self._db.insert(
                 "cases",
                 captured_at=_now(),
@@ -97,18 +110,21 @@ class CaseStore:
                 doubtful=_is_doubtful(verdict),
                 held_back=_held_back(patient, lesion, mark),
                 fingerprint=mark,
+                head=head,
+                hidden=blind,
+                unseen=blind,
             )
             self._db.insert("images", number=number, data=image)
             return self.get(number)
 
     def get(self, number: int) -> Case:
-        for case in self._select("WHERE number = ?", number if abs(number) < 2**63 else 0):
+        for case in self.select("WHERE number = ?", number if abs(number) < 2**63 else 0):
             return case
         raise UnknownCaseError(f"there is no case {number}")
 
     def newest(self, limit: int, before: int = 2**62, unlabelled: bool = False) -> list[Case]:
         only = "AND label IS NULL" if unlabelled else ""
-        return self._select(f"WHERE number < ? {only} ORDER BY number DESC LIMIT ?", before, limit)
+        return self.select(f"WHERE number < ? {only} ORDER BY number DESC LIMIT ?", before, limit)
 
     def has_image(self, image: bytes) -> bool:
         return self._db.one("SELECT 1 FROM cases WHERE fingerprint = ?", fingerprint(image)) is not None
@@ -117,30 +133,54 @@ class CaseStore:
         with self._db.transaction():
             return self._db.one("SELECT data FROM images WHERE number = ?", self.get(number).number)
 
+    def thumbnail(self, number: int) -> bytes | None:
+        return self._db.one("SELECT data FROM thumbnails WHERE number = ?", self.get(number).number)
+
+    def put_thumbnail(self, number: int, data: bytes) -> None:
+        """Does nothing if the case has been erased meanwhile."""
+        self._db.query("INSERT OR REPLACE INTO thumbnails SELECT number, ? FROM cases WHERE number = ?", data, number)
+
     def amend(
-        self, number: int, label: str | None, patient: str | None, lesion: str | None, provisional: bool = False
+        self,
+        number: int,
+        label: str | None,
+        patient: str | None,
+        lesion: str | None,
+        provisional: bool = False,
+        basis: Basis | None = None,
+        labeller: str | None = None,
     ) -> Case:
         with self._db.transaction():
             case = self.get(number)
-            if (label, patient, lesion, provisional) != (case.label, case.patient, case.lesion, case.provisional):
-                self._retract(case)
-                mark, guess = (
-                    self._db.one("SELECT fingerprint FROM cases WHERE number = ?", number),
-                    case.verdict["label"],
-                )
-                columns = {
-                    "label": label,
-                    "labelled_at": case.labelled_at if label == case.label else _now() if label else None,
-                    "label_order": self._db.increment("labels"),
-                    "provisional": provisional,
-                    "corrected": bool(label and guess and names.identity(label) != names.identity(guess)),
-                    "patient": patient,
-                    "lesion": lesion,
-                    "held_back": _held_back(patient, lesion, mark),
-                }
-                settings = ", ".join(f"{name} = ?" for name in columns)
-                self._db.query(f"UPDATE cases SET {settings} WHERE number = ?", *columns.values(), number)
+            self._set_label(case, label, patient, lesion, provisional)
+            if (label, provisional, basis) != (case.label, case.provisional, case.basis):
+                self._set(number, basis=basis, labeller=labeller, labelled_at=label and _now())
+                if not provisional:
+                    self._remember(case)
+            if case.hidden and label:
+                sql = "UPDATE cases SET blind_label = CASE WHEN unseen THEN ? END, hidden = 0, unseen = 0"
+                self._db.query(f"{sql} WHERE number = ?", label if basis == "opinion" else None, number)
             return self.get(number)
+
+    def history(self, number: int) -> list[FormerLabel]:
+        """What each label replaced, oldest first."""
+        sql = f"SELECT {', '.join(FormerLabel.__struct_fields__)} FROM former_labels WHERE number = ? ORDER BY step"
+        return [FormerLabel(*row) for row in self._db.query(sql, self.get(number).number)]
+
+    def undo(self, number: int) -> Case:
+        """Put back what the last label replaced. A verdict that has been shown stays shown."""
+        with self._db.transaction():
+            case, history = self.get(number), self.history(number)
+            if not history:
+                raise LabelError(f"case {number} has no change of label to undo")
+            self._set_label(case, history[-1].label, case.patient, case.lesion, provisional=False)
+            self._set(number, **msgspec.structs.asdict(history[-1]))
+            last = "SELECT max(step) FROM former_labels WHERE number = ?"
+            self._db.query(f"DELETE FROM former_labels WHERE step = ({last})", number)
+            return self.get(number)
+
+    def annotate(self, number: int, note: str | None) -> None:
+        self._set(self.get(number).number, note=note)
 
     def erase(self, number: int) -> Case:
         with self._db.transaction():
@@ -161,10 +201,12 @@ class CaseStore:
         sql = "SELECT DISTINCT label FROM cases WHERE label IS NOT NULL AND NOT provisional"
         return [label for (label,) in self._db.query(sql)]
 
-    def labelled(self, trunks: str) -> list[Labelled]:
-        """The cases that have both a label and features, in the order of labelling."""
-        sql = f"SELECT {', '.join(Labelled._fields)} FROM cases JOIN features USING (number)"
-        rows = self._db.query(f"{sql} WHERE label IS NOT NULL AND trunks = ? ORDER BY label_order", trunks)
+    def labelled(self, trunks: str, waiting: bool = False) -> list[Labelled]:
+        """The cases that have both a label and features, in the order of labelling; or those that wait for a group."""
+        source = "cases INDEXED BY cases_waiting" if waiting else "cases"
+        only = "AND sealed_group IS NULL AND NOT held_back" if waiting else ""
+        sql = f"SELECT {', '.join(Labelled._fields)} FROM {source} JOIN features USING (number)"
+        rows = self._db.query(f"{sql} WHERE label IS NOT NULL AND trunks = ? {only} ORDER BY label_order", trunks)
         return list(map(Labelled._make, rows))
 
     def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
@@ -200,6 +242,34 @@ class CaseStore:
             for table in ("features", "group_means"):
                 self._db.query(f"DELETE FROM {table} WHERE trunks != ?", trunks)
 
+    def _set_label(
+        self, case: Case, label: str | None, patient: str | None, lesion: str | None, provisional: bool
+    ) -> None:
+        """The part of a change that bears on learning."""
+        if (label, patient, lesion, provisional) != (case.label, case.patient, case.lesion, case.provisional):
+            self._retract(case)
+            sql = "SELECT fingerprint, json_extract(verdict, '$.label') FROM cases WHERE number = ?"
+            ((mark, guess),) = self._db.query(sql, case.number)
+            self._set(
+                case.number,
+                label=label,
+                label_order=self._db.increment("labels"),
+                provisional=provisional,
+                corrected=bool(label and guess and names.identity(label) != names.identity(guess)),
+                patient=patient,
+                lesion=lesion,
+                held_back=_held_back(patient, lesion, mark),
+            )
+
+    def _remember(self, case: Case) -> None:
+        # The device's own guess is never brought back as a label.
+        former = {} if case.provisional else {name: getattr(case, name) for name in FormerLabel.__struct_fields__}
+        self._db.insert("former_labels", number=case.number, **former)
+
+    def _set(self, number: int, **columns: object) -> None:
+        settings = ", ".join(f"{name} = ?" for name in columns)
+        self._db.query(f"UPDATE cases SET {settings} WHERE number = ?", *columns.values(), number)
+
     def _retract(self, case: Case) -> None:
         if case.label:
             self._db.increment("retractions")
@@ -207,11 +277,14 @@ class CaseStore:
             GroupStore(self._db).dissolve(case.sealed_group)
             Outbox(self._db).clear()
 
-    def _select(self, clause: str, *values: object) -> list[Case]:
+    def select(self, clause: str, *values: object) -> list[Case]:
         cases = [Case(*row) for row in self._db.query(f"{_SELECT} {clause}", *values)]
         for case in cases:
             case.verdict = json.loads(str(case.verdict))
-            case.provisional, case.held_back = bool(case.provisional), bool(case.held_back)
+            case.provisional, case.held_back, case.hidden = map(bool, (case.provisional, case.held_back, case.hidden))
+            # That a frame must be taken again says nothing about the lesion.
+            if case.hidden and case.verdict["status"] in ("ok", UNFAMILIAR):
+                case.verdict = msgspec.structs.asdict(Verdict(HIDDEN))
         return cases
 
 

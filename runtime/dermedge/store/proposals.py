@@ -9,7 +9,7 @@ from dermedge.store.database import Database
 
 MAX_POOL = 1000  # the newest are clustered
 
-_POOL = "NOT reviewed AND CASE WHEN label IS NULL THEN doubtful ELSE corrected AND NOT provisional END"
+_POOL = "NOT reviewed AND CASE WHEN label IS NULL THEN doubtful AND NOT hidden ELSE corrected AND NOT provisional END"
 
 
 class Proposal(msgspec.Struct):
@@ -54,7 +54,8 @@ class ProposalStore:
     def get(self, number: int) -> Proposal:
         sql = "SELECT known_as, provisional_label FROM proposals WHERE number = ?"
         for known_as, provisional in self._db.query(sql, number if abs(number) < 2**63 else 0):
-            cases = self._db.query("SELECT number FROM cases WHERE proposal = ? ORDER BY typicality DESC", number)
+            shown = "SELECT number FROM cases WHERE proposal = ? AND NOT hidden ORDER BY typicality DESC"
+            cases = self._db.query(shown, number)
             kind = "known class, changed look" if known_as else "likely new class"
             return Proposal(number, kind, known_as, provisional, [case for (case,) in cases])
         raise LabelError(f"there is no open proposal {number}; `dermedge proposals` lists the current ones")
