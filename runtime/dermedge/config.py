@@ -7,6 +7,7 @@ from msgspec import Meta, field
 
 from dermedge.fleet.config import FleetConfig, PrivacyConfig
 from dermedge.settings import Seconds, Section, default_state
+from dermedge.web.config import WebConfig
 
 DEFAULT_PORT = 8750
 MAX_FRAME_SIDE = 4096
@@ -63,6 +64,7 @@ class Config(Section):
     admit_modalities: list[str] = field(default_factory=list)
     aliases: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
     full_names: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
+    web: WebConfig = field(default_factory=WebConfig)
     study: StudyConfig = field(default_factory=StudyConfig)
     camera: CameraConfig = field(default_factory=CameraConfig)
     handpiece: HandpieceConfig = field(default_factory=HandpieceConfig)

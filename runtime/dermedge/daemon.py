@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cheroot.wsgi import Server
+import msgspec
 
 from dermedge.accelerator import Accelerator
 from dermedge.capture import uri
@@ -17,8 +17,8 @@ from dermedge.capture.folder import WatchedFolder
 from dermedge.capture.simulated import SimulatedDermoscope
 from dermedge.config import Config
 from dermedge.console.api import create_app
-from dermedge.device import Device, Who
-from dermedge.errors import ConfigError
+from dermedge.console.preview import Preview
+from dermedge.device import Device, Who, mark_of
 from dermedge.files import locked
 from dermedge.fleet.client import FleetClient
 from dermedge.handpiece.controls import Controls
@@ -33,8 +33,11 @@ from dermedge.service import Loop, supervised
 from dermedge.store.case import Case
 from dermedge.store.cases import open_database
 from dermedge.store.database import Database
+from dermedge.web.server import serving
 
 log = logging.getLogger(__name__)
+
+HTTP_THREADS = 16  # an open page keeps two busy
 
 
 class Daemon:
@@ -48,6 +51,7 @@ class Daemon:
             self.learner.run,
             self.reviewer.run,
             Accelerator(self.device, self.problems).run,
+            partial(db.watch, self.problems),
         ]
         if self.fleet:
             self.loops.append(self.fleet.run)
@@ -62,6 +66,7 @@ class Daemon:
                 grab, button = camera.grab, camera.button if kind == "usb" else None
                 self.loops.append(camera.run)
         self.controls = Controls(self.device, grab, self.problems)
+        self.preview, self._has_camera = Preview(self.device, grab), bool(grab)
         if buttons := connections(config, self.controls.show, self.controls.press, button):
             self.loops.append(self.controls.run)
             self.loops += [partial(keep_connected, part, connect, self.problems) for part, connect in buttons.items()]
@@ -78,6 +83,10 @@ class Daemon:
             "back_end": model and model.classifier.embedder.engine.name,
             "classes": model.head.classes if model else [],
             "source": self.config.source,
+            "camera": self._has_camera,
+            "head": model and mark_of(model.head),
+            "study": msgspec.structs.asdict(self.config.study),
+            "latency_ms": device.latency.milliseconds(),
             "cases": sum(counts.values()),
             "labels": {label: count for label, count in counts.items() if label},
             "learning": {"busy": learning, "tuned": bool(model and model.tuned), "outcome": self.learner.outcome},
@@ -89,7 +98,8 @@ class Daemon:
 
     def _fleet_status(self, fleet: FleetClient) -> dict[str, Any]:
         outbox, groups, size = self.device.outbox, self.device.groups, self.config.privacy.group_size
-        kin = groups.kin(self.device.shareable(self.device.model)) if self.device.model else []
+        shareable = self.device.shareable(self.device.model, waiting=True) if self.device.model else {}
+        kin = groups.kin(shareable, self.device.search.around(list(shareable)))
         return {
             "device": fleet.name,
             "link": fleet.link.problem or "connected",
@@ -105,24 +115,19 @@ def run(config: Config, stop: threading.Event) -> None:
     busy = f"another daemon is using {config.state}; give this one its own --state"
     with locked(config.state / "lock", busy), closing(open_database(config.state)) as db:
         daemon = Daemon(config, db)
-        server = Server(("127.0.0.1", config.port), create_app(daemon), numthreads=4, request_queue_size=64)
-        server.max_request_header_size = 65_536
-        try:
-            server.prepare()
-        except OSError as error:
-            raise ConfigError(f"port: cannot listen on {config.port}; is it in use?") from error
         halt = Stop(daemon.problems.heartbeats)
         threads = [Loop(target=loop, args=[halt], daemon=True) for loop in daemon.loops]
-        for thread in (*threads, threading.Thread(target=server.serve, daemon=True)):
-            thread.start()
-        state = "ready" if daemon.device.model else "waiting for the host's first release"
-        log.info("%s on http://127.0.0.1:%d, with state in %s", state, config.port, config.state)
-        with supervised(daemon.problems, threads, config.port):
-            stop.wait()
-        halt.set()
-        daemon.learner.request()
-        if daemon.fleet:
-            daemon.fleet.link.wake()
-        server.stop()
+        with serving(create_app(daemon), config.port, config.web, config.state, HTTP_THREADS):
+            for thread in threads:
+                thread.start()
+            state = "ready" if daemon.device.model else "waiting for the host's first release"
+            log.info("%s on http://127.0.0.1:%d, with state in %s", state, config.port, config.state)
+            with supervised(daemon.problems, threads, config.port):
+                stop.wait()
+            halt.set()
+            daemon.device.changes.close()
+            daemon.learner.request()
+            if daemon.fleet:
+                daemon.fleet.link.wake()
         for thread in threads:
             thread.join(10)

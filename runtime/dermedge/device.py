@@ -1,40 +1,46 @@
 """The device's cases, and what a clinician can do to them."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import msgspec
-
-from dermedge import names
+from dermedge import names, pictures
 from dermedge.arrays import Array
+from dermedge.bundle import digest
+from dermedge.changes import Changes
 from dermedge.config import Config
 from dermedge.errors import InferenceError, LabelError
+from dermedge.examination import Examination, Who, reference
 from dermedge.inference import images
 from dermedge.inference.classifier import Verdict
+from dermedge.latency import Latency
 from dermedge.learning.examples import Examples
+from dermedge.learning.head import Head
 from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY
 from dermedge.problems import Problems
 from dermedge.serving import Model, Serving
-from dermedge.store.case import Case
+from dermedge.store.case import Basis, Case
 from dermedge.store.cases import Labelled
 from dermedge.store.database import Database
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
+from dermedge.store.search import Search
+from dermedge.vocabulary import full_names
 
+__all__ = ["Device", "Who"]
 
-class Who(msgspec.Struct, forbid_unknown_fields=True):
-    """Whom a capture is of. None of this leaves the device."""
-
-    patient: str | None = None
-    lesion: str | None = None
-    next_patient: bool = False
+MAX_NOTE_LENGTH = 2000
 
 
 class Device(Serving):
     def __init__(self, config: Config, db: Database, problems: Problems) -> None:
         super().__init__(config, db, problems)
-        self.groups, self.outbox = GroupStore(db), Outbox(db)
+        self.groups, self.outbox, self.search = GroupStore(db), Outbox(db), Search(db, self.cases)
+        self.examination = Examination(self.cases, config.privacy.examination_gap_seconds)
+        self.changes, self.latency, self.erasures = Changes(), Latency(), 0
         self.on_label: Callable[[bool], None] = lambda urgent: None
+        self.on_verdict: Callable[[Case], None] = lambda case: None  # when a case's verdict may first be shown
+        self.cases.set_blind(config.study.blind)
 
     def capture(self, image: bytes, who: Who, file: str | None = None, frame: Array | None = None) -> Case:
         """Classify and store an image file's bytes; `frame` spares decoding them.
@@ -42,25 +48,44 @@ class Device(Serving):
         If inference fails, the case is stored all the same, with no score.
         """
         model = self.require_model()
-        patient, lesion = _reference(who.patient), _reference(who.lesion)
-        try:
-            verdict, features = model.classifier.examine(images.decode(image) if frame is None else frame)
-        except InferenceError as error:
-            verdict, features = Verdict(f"error: {error}"), None
-        with self.db.transaction():
-            gap = self.config.privacy.examination_gap_seconds
-            case = self.cases.add(
-                image,
-                verdict=verdict,
-                release=model.release.number if model.release else None,
-                examination=self.cases.examination(patient, who.next_patient, gap),
-                file=file,
-                patient=patient,
-                lesion=lesion,
-            )
-            if features is not None:
-                self.cases.put_features(case.number, model.bundle.trunks, features)
+        with self.latency.timing():
+            frame = images.decode(image) if frame is None else frame
+            try:
+                verdict, features = model.classifier.examine(frame)
+            except InferenceError as error:
+                verdict, features = Verdict(f"error: {error}"), None
+            thumbnail = pictures.jpeg(frame, pictures.THUMBNAIL_SIDE)
+            with self.db.transaction():
+                case = self.cases.add(
+                    image,
+                    verdict=verdict,
+                    release=model.release.number if model.release else None,
+                    head=mark_of(model.head),
+                    file=file,
+                    **self.examination.admit(who)._asdict(),
+                )
+                self.cases.put_thumbnail(case.number, thumbnail)
+                if features is not None:
+                    self.cases.put_features(case.number, model.bundle.trunks, features)
+        self.changes.note()
+        if not case.hidden:
+            self.on_verdict(case)
         return case
+
+    def name_subject(self, who: Who) -> None:
+        with self.db.transaction():
+            self.examination.name(who)
+        self.changes.note()
+
+    @property
+    def labeller(self) -> str | None:
+        """Whoever is at the device, as they have said."""
+        return self.db.get("labeller")
+
+    @labeller.setter
+    def labeller(self, name: str | None) -> None:
+        self.db.set(labeller=reference(name, "a labeller's name"))
+        self.changes.note()
 
     def label(
         self,
@@ -70,19 +95,53 @@ class Device(Serving):
         patient: str | None = None,
         lesion: str | None = None,
         provisional: bool = False,
+        basis: Basis = "opinion",
+        labeller: str | None = None,
     ) -> Case:
         """Give, correct or (with None) remove a label. `patient` and `lesion` stay as they are unless given."""
         with self.db.transaction():
             old = self.cases.get(number)
-            label = None if label is None else self._class_name(label, new_class)
+            label = None if label is None else self.class_name(label, new_class)
             if label and old.label and names.among(label, [self.require_model().head.resolve(old.label)]):
                 label = old.label  # the same class, though the host may have renamed it since
-            patient = old.patient if patient is None else _reference(patient)
-            lesion = old.lesion if lesion is None else _reference(lesion)
-            case = self.cases.amend(number, label, patient, lesion, provisional)
-        if case != old:
+            if old.basis == "histopathology" != basis:
+                if label != old.label:
+                    raise LabelError(f"case {number} is {old.label} by histopathology, which an opinion cannot change")
+                basis = old.basis
+            who = self.labeller if labeller is None else reference(labeller, "a labeller's name")
+            source = (basis, who) if label and not provisional else (None, None)
+            case = self.cases.amend(number, label, *_references(old, patient, lesion), provisional, *source)
+        return self._changed(old, case)
+
+    def undo(self, number: int) -> Case:
+        with self.db.transaction():
+            old, case = self.cases.get(number), self.cases.undo(number)
+        return self._changed(old, case)
+
+    def describe(self, number: int, patient: str | None, lesion: str | None, note: str | None) -> Case:
+        """Change those that are given. An empty text removes one."""
+        if note and len(note) > MAX_NOTE_LENGTH:
+            raise LabelError(f"a note must have at most {MAX_NOTE_LENGTH} characters")
+        with self.db.transaction():
+            old = self.cases.get(number)
+            if note is not None:
+                self.cases.annotate(number, unicodedata.normalize("NFKC", note).strip() or None)
+            case = self.cases.amend(number, old.label, *_references(old, patient, lesion), old.provisional, old.basis)
+        return self._changed(old, case)
+
+    def _changed(self, old: Case, case: Case) -> Case:
+        if _taught(case) != _taught(old):
             self.on_label(old.label is not None)
+        if old.hidden and not case.hidden:
+            self.on_verdict(case)
+        self.changes.note()
         return case
+
+    def thumbnail(self, number: int) -> bytes:
+        if not (data := self.cases.thumbnail(number)):  # a case from schema 1
+            data = pictures.jpeg(images.decode(self.cases.image(number)), pictures.THUMBNAIL_SIDE)
+            self.cases.put_thumbnail(number, data)
+        return data
 
     def erase(self, number: int) -> None:
         """Remove a case from the disk and from the serving head at once, and from the fleet with the next update."""
@@ -91,6 +150,8 @@ class Device(Serving):
             if case.label:
                 self.db.set(head=None, head_tensors=None)
                 self.model = self.model and self.model.with_head(self.model.bundle.head)
+            self.erasures += 1
+        self.changes.note()
         if case.label:
             self.on_label(True)
 
@@ -99,7 +160,7 @@ class Device(Serving):
         head = self.require_model().bundle.head
         return names.distinct([*map(head.resolve, self.cases.labels_in_use()), *head.classes])
 
-    def labelled(self, model: Model) -> list[Labelled]:
+    def labelled(self, model: Model, waiting: bool = False) -> list[Labelled]:
         """The cases that may be learned from.
 
         One that was declined counts only once its modality or camera is admitted, or if it is of a new class, which
@@ -114,12 +175,12 @@ class Device(Serving):
             new = not names.among(head.resolve(label), head.classes)
             return status != UNFAMILIAR or new or self.config.admit_camera
 
-        cases = self.cases.labelled(model.bundle.trunks)
+        cases = self.cases.labelled(model.bundle.trunks, waiting)
         return [case for case in cases if admitted(case.status, case.modality, case.label)]
 
-    def shareable(self, model: Model) -> dict[int, str]:
+    def shareable(self, model: Model, waiting: bool = False) -> dict[int, str]:
         """The class of each case that may go into a group, in one spelling."""
-        cases = [case for case in self.labelled(model) if not case.held_back and not case.provisional]
+        cases = [case for case in self.labelled(model, waiting) if not case.held_back and not case.provisional]
         labels = [model.head.resolve(case.label) for case in cases]
         classes = names.distinct(labels)
         return {case.number: classes[at] for case, at in zip(cases, names.positions(labels, classes), strict=True)}
@@ -128,12 +189,15 @@ class Device(Serving):
         features = self.cases.features([case.number for case in cases], model.bundle)
         return Examples(features, [model.bundle.head.resolve(case.label) for case in cases])
 
-    def _class_name(self, typed: str, new_class: bool) -> str:
+    def class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)
         meant, known = names.resolve(typed, names.by_identity(self.config.aliases)), self.class_names()
         for position in names.positions(map(self.require_model().head.resolve, (typed, meant)), known):
             if position >= 0:
                 return known[position]
+        for name, full in full_names(known, self.config.full_names).items():
+            if names.among(meant, [full]):
+                return name
         if meant != typed:
             raise LabelError(f"[aliases] takes {typed!r} to {meant!r}, which is no class ({', '.join(sorted(known))})")
         if not new_class:
@@ -146,5 +210,13 @@ class Device(Serving):
         return typed
 
 
-def _reference(text: str | None) -> str | None:
-    return names.checked(text, "a patient or lesion reference") if text and text.strip() else None
+def mark_of(head: Head) -> str:
+    return digest("\n".join(head.classes).encode() + head.weights.tobytes())[:12]
+
+
+def _references(case: Case, patient: str | None, lesion: str | None) -> tuple[str | None, str | None]:
+    return case.patient if patient is None else reference(patient), case.lesion if lesion is None else reference(lesion)
+
+
+def _taught(case: Case) -> tuple[object, ...]:
+    return case.label, case.patient, case.lesion, case.provisional

@@ -94,6 +94,8 @@ class Reviewer:
 
     def worth_labelling(self, limit: int) -> list[Case]:
         device, model = self._device, self._device.require_model()
+        if device.config.study.blind:  # the order would tell what the model doubts
+            return device.cases.newest(limit, unlabelled=True)
         with device.db.transaction():
             numbers = device.cases.embedded(model.bundle.trunks, RANKED, askable=True)
             values = insights.teaching_value(model.classifier.voter, device.cases.features(numbers, model.bundle))

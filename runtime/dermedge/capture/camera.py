@@ -24,13 +24,13 @@ class Camera:
         self._stuck: list[CaptureProcess] = []
         self._pause = 0.0
 
-    def grab(self) -> Array:
-        """The sharpest frame of a burst that begins after this call."""
+    def grab(self, preview: bool = False) -> Array:
+        """The sharpest frame of a burst, or the next frame of the preview."""
         self._started.wait(self._settings.timeout_seconds)
         if isinstance(state := self._state, str):
             raise SourceError(state)
         try:
-            return state.grab()
+            return state.grab(preview)
         except SourceError as error:
             raise SourceError(f"camera: {error}") from error
 

@@ -9,6 +9,8 @@ from dermedge.arrays import Array
 class Driver(Protocol):
     """Any method may raise, hang or crash: the daemon then replaces the whole process."""
 
+    period: float  # seconds that a reader must leave between frames; 0 if the camera sets the pace
+
     def check(self) -> None:
         """Prove that frames still come, without decoding one."""
 

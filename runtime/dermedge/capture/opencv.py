@@ -17,7 +17,7 @@ _MANUAL_EXPOSURE, _AUTO_EXPOSURE = 1, 3  # V4L2's menu; UVC cameras call automat
 class _Stream:
     """Frames queue up while nobody reads, so a capture first drops as many as can be waiting."""
 
-    stale = 0
+    stale, period = 0, 0.0
 
     def __init__(self, name: str, api: int, failure: str) -> None:
         self._video = cv2.VideoCapture(name, api)
@@ -115,12 +115,13 @@ class CsiCamera(_Stream):
 
 
 class VideoFile(_Stream):
-    """Plays by the clock, over and over, but decodes only what is captured."""
+    """Plays by the clock, over and over, but decodes only what is captured or watched."""
 
     def __init__(self, path: str, settings: CameraConfig) -> None:
         super().__init__(path, cv2.CAP_ANY, "not a video that OpenCV can read")
         self._path, self._started = path, time.monotonic()
         self._rate, self._length = self._video.get(cv2.CAP_PROP_FPS), self._video.get(cv2.CAP_PROP_FRAME_COUNT)
+        self.period = 1 / self._rate if self._rate > 0 else 0.04
         if not self._video.grab():
             raise SourceError("the video has no frames")
 

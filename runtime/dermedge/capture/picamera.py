@@ -11,6 +11,8 @@ _CONTINUOUS_FOCUS = 2  # libcamera's AfModeEnum.Continuous
 
 
 class PiCamera:
+    period = 0.0
+
     def __init__(self, number: str, settings: CameraConfig) -> None:
         self._settings, self._camera = settings, Picamera2(int(number))
         # At most 30 frames a second: picamera2 handles every frame in Python, wanted or not.

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, Open, Reply
+from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, PREVIEW, SIGN_OF_LIFE, Open, Reply
 from dermedge.capture.uri import Source
 from dermedge.config import CameraConfig
 from dermedge.errors import SourceError
@@ -52,15 +52,16 @@ class CaptureProcess:
     def open(self, source: Source) -> None:
         with self._lock:
             self._ask(Open(source, self._settings, os.getpid()), OPEN_SECONDS)
-            self._ask(0, OPEN_SECONDS)
+            self._ask(SIGN_OF_LIFE, OPEN_SECONDS)
 
     def check(self) -> None:
         with self._lock:
-            self._ask(0)
+            self._ask(SIGN_OF_LIFE)
 
-    def grab(self) -> Array:
+    def grab(self, preview: bool = False) -> Array:
         with self._lock:
-            return np.ndarray(self._ask(self._settings.burst).shape, np.uint8, self._memory).copy()
+            reply = self._ask(PREVIEW if preview else self._settings.burst)
+            return np.ndarray(reply.shape, np.uint8, self._memory).copy()
 
     def close(self) -> None:
         """The process is still `alive` afterwards only if it is stuck in the kernel."""

@@ -3,18 +3,20 @@
 import ctypes
 import mmap
 import os
+import select
 import signal
 import socket
 import sys
 from contextlib import ExitStack, closing, suppress
-from itertools import islice
 
 import msgspec
 import numpy as np
 
 from dermedge.arrays import Array
 from dermedge.capture.driver import Driver
-from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, Open, Reply
+from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, PREVIEW, SIGN_OF_LIFE, Open, Reply
+from dermedge.capture.stream import Stream
+from dermedge.config import CameraConfig
 from dermedge.errors import SourceError
 
 _PR_SET_PDEATHSIG = 1
@@ -48,21 +50,28 @@ def _open(request: Open) -> Driver:
     return driver(address, request.settings)
 
 
-def _serve(line: socket.socket, memory: mmap.mmap, driver: Driver, lock: bool) -> None:
+def _serve(line: socket.socket, memory: mmap.mmap, driver: Driver, settings: CameraConfig) -> None:
     line.send(msgspec.json.encode(Reply()))
-    while request := line.recv(MESSAGE_BYTES):
-        reply = Reply()
-        if burst := int(request):
-            if lock:  # only now is the camera sure to be on lit skin
+    lock, stream = "lock" in (settings.exposure, settings.white_balance), Stream(driver, settings.burst)
+    while True:
+        while stream.running and not select.select([line], [], [], stream.rest)[0]:
+            stream.read()
+        if not (request := line.recv(MESSAGE_BYTES)):
+            return
+        reply, asked = Reply(), int(request)
+        if asked == SIGN_OF_LIFE:
+            if not stream.running:
+                driver.check()
+        else:
+            if lock and asked != PREVIEW:  # only now is the camera sure to be on lit skin
+                stream.stop()
                 driver.lock()
                 lock = False
-            frame = max(islice(driver.frames(), burst), key=sharpness)
+            frame = stream.next() if asked == PREVIEW else max(stream.burst(), key=sharpness)
             if frame.nbytes > len(memory):
                 raise SourceError(f"its frames have more than {len(memory) // 3_000_000} megapixels")
             np.ndarray(frame.shape, np.uint8, memory)[:] = frame
             reply.shape = frame.shape
-        else:
-            driver.check()
         line.send(msgspec.json.encode(reply))
 
 
@@ -76,7 +85,7 @@ def main() -> None:
             request = msgspec.json.decode(line.recv(MESSAGE_BYTES), type=Open)
             if os.getppid() == request.daemon:  # else it died before the prctl
                 driver = stack.enter_context(closing(_open(request)))
-                _serve(line, memory, driver, "lock" in (request.settings.exposure, request.settings.white_balance))
+                _serve(line, memory, driver, request.settings)
         except Exception as error:  # told before closing, which may hang
             with suppress(OSError):
                 line.send(msgspec.json.encode(Reply(error=" ".join(str(error).split())[:500] or type(error).__name__)))

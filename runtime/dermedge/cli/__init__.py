@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dermedge import config
-from dermedge.cli import local, remote
+from dermedge.cli import local, remote, setup
 from dermedge.commands import Args, execute
 
 
@@ -16,13 +16,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="dermedge", description=about)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(work: Callable[[Args], int | None], daemon: bool = True) -> Callable[..., object]:
+    def command(work: Callable[[Args], int | None], daemon: bool = True, json: bool = True) -> Callable[..., object]:
         own = commands.add_parser(work.__name__, help=work.__doc__, description=work.__doc__)
         own.set_defaults(work=work)
         if daemon:
             own.add_argument("--config", type=Path, metavar="FILE", help="the device's TOML settings")
             own.add_argument("--port", type=int, metavar="N", help=f"the daemon's port (default {config.DEFAULT_PORT})")
-        if work is not local.run:
+        if json:
             own.add_argument("--json", action="store_true", help="print JSON, one object a line")
         return own.add_argument
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", type=Path, required=True, metavar="BUNDLE", help="one trained with --modality")
     add("--out", type=Path, required=True, metavar="DIR", help="gets a folder for each modality")
     add("archive", type=Path, metavar="FOLDER")
-    add = command(local.run)
+    add = command(local.run, json=False)
     add("--model", type=Path, metavar="BUNDLE", help="serves until the host sends a release")
     add("--source", metavar="URI", help="picamera2:, usb:, csi:, sim:, a video file, or a folder to watch")
     add("--state", type=Path, metavar="DIR", help="where cases are kept (default ~/.local/state/dermedge)")
@@ -53,11 +53,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("label", nargs="?")
     add("--new-class", action="store_true", help=confirming)
     add("--clear", action="store_true", help="remove the label and keep the case")
+    add("--undo", action="store_true", help="put back what the last label replaced")
+    add("--basis", choices=["opinion", "histopathology"], default="opinion", help="histopathology outranks opinion")
+    add("--labeller", metavar="NAME", help="default: the one named in the console")
     references(add)
+    command(remote.pathology)("file", type=Path, metavar="FILE.csv")
+    add = command(remote.export)
+    add("folder", type=Path, metavar="FOLDER", help="a new or empty one")
+    add("--dicom", action="store_true", help="every case as DICOM, instead of the labelled ones with a CSV")
+    add("--identified", action="store_true", help="keep references, times, labellers and notes")
     command(remote.erase)("case", type=int)
     add = command(remote.cases)
     add("--limit", type=int, default=100, metavar="N", help="the newest N (default 100)")
+    add("--search", metavar="TEXT", help="a case number, or part of a reference, file name, note or labeller")
+    add("--label", metavar="CLASS", help="those with this label")
     for only, meaning in {
+        "referred": "those that the verdict flagged for referral",
+        "corrected": "those whose label differs from the verdict",
         "unlabelled": "those with no label",
         "worth-labelling": "unlabelled ones, by how much a label would teach",
         "suspect": "those whose label looks wrong, worst first",
@@ -77,4 +89,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", type=Path, required=True, metavar="BUNDLE")
     add("--threads", type=int, default=1, metavar="N", help="for onnxruntime (default 1)")
     add("--frames", type=int, default=100, metavar="N", help="timed for each row (default 100)")
+    setup.register(command)
     execute(parser, argv)

@@ -1,5 +1,6 @@
 """Commands that do their work in this process."""
 
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def classify(args: Args) -> int:
 
     classifier = Classifier.load(args.model, fast=args.fast, voting=args.voting)
     files: list[str] = []
-    failed = False
+    failed, caution = False, None
     for given in args.paths:
         found = list(map(str, find_images(Path(given)))) if Path(given).is_dir() else [given]
         files += found
@@ -30,10 +31,12 @@ def classify(args: Args) -> int:
         if error:
             failed = complain(error)
         fields = msgspec.structs.asdict(verdict)
-        shown = {
-            key: value for key, value in fields.items() if value is not None or key not in ("agreement", "modality")
-        }
+        optional = ("agreement", "modality", "caution")
+        shown = {key: value for key, value in fields.items() if value is not None or key not in optional}
+        caution = verdict.caution or caution
         print_json({"image": file, **shown}) if args.json else print(f"{cell(file)}  {describe(fields)}")
+    if caution and not args.json:
+        print(f"dermedge: caution: {cell(caution)}", file=sys.stderr)
     return int(failed)
 
 

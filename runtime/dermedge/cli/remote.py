@@ -33,12 +33,26 @@ def capture(args: Args) -> int:
 
 def label(args: Args) -> None:
     """give, correct or remove a case's label"""
-    if args.clear == (args.label is not None):
-        raise LabelError("give either a label or --clear")
-    case = _client(args).label(
-        args.case, args.label, new_class=args.new_class, patient=args.patient, lesion=args.lesion
-    )
+    if args.clear + args.undo + (args.label is not None) != 1:
+        raise LabelError("give either a label or --clear or --undo")
+    more = {key: vars(args)[key] for key in ("new_class", "patient", "lesion", "basis", "labeller")}
+    case = _client(args).undo(args.case) if args.undo else _client(args).label(args.case, args.label, **more)
     print_json(case) if args.json else print(f"case {case['number']}  {case['label'] or 'no label'}")
+
+
+def pathology(args: Args) -> None:
+    """label cases from a CSV of histopathology results"""
+    answer = _client(args).pathology(args.file.read_bytes())
+    print_json(answer) if args.json else print(f"labelled {len(answer['labelled'])} cases")
+
+
+def export(args: Args) -> None:
+    """write the cases to a folder, for training or as DICOM"""
+    from dermedge.export import unpack
+
+    with _client(args).export(dicom=args.dicom, identified=args.identified) as archive:
+        count = unpack(archive, args.folder)
+    print_json({"images": count}) if args.json else print(f"wrote {count} images to {args.folder}")
 
 
 def erase(args: Args) -> None:
@@ -49,7 +63,7 @@ def erase(args: Args) -> None:
 
 def cases(args: Args) -> None:
     """list cases, newest first"""
-    found = _client(args).cases(limit=args.limit, only=args.only)
+    found = _client(args).cases(limit=args.limit, only=args.only, search=args.search, label=args.label)
     if args.json:
         for case in found:
             print_json(case)
@@ -78,6 +92,8 @@ def status(args: Args) -> None:
         ("cases", f"{state['cases']}, of which {sum(state['labels'].values())} labelled"),
         ("learning", "due" if learning["busy"] else learning["outcome"] or "no labels to learn from"),
     ]
+    if modes := [mode for mode, on in state["study"].items() if on]:
+        rows.append(("study", " and ".join(modes)))
     if state["drift"]:
         meanings = {"inputs": "recent images differ from earlier ones", "errors": "more verdicts are being corrected"}
         rows.append(("drift", "; ".join(meanings[kind] for kind in state["drift"])))

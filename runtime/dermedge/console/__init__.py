@@ -1,1 +1,1 @@
-"""The HTTP API of the daemon, and its client."""
+"""The clinician's console: its page, the HTTP API behind it, and that API's client."""

@@ -1,8 +1,9 @@
 """Talking to a running daemon on this machine."""
 
 import json
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urlencode
 
@@ -30,6 +31,16 @@ class Client:
     def label(self, number: int, label: str | None, **more: object) -> Any:
         return self._call("PUT", f"cases/{number}/label", json.dumps({"label": label, **more}).encode())
 
+    def undo(self, number: int) -> Any:
+        return self._call("POST", f"cases/{number}/undo")
+
+    def pathology(self, results: bytes) -> Any:
+        return self._call("POST", "pathology", results)
+
+    def export(self, **query: object) -> AbstractContextManager[HTTPResponse]:
+        """A tar archive, as it arrives."""
+        return self._request("GET", "export", None, query)
+
     def erase(self, number: int) -> Any:
         return self._call("DELETE", f"cases/{number}")
 
@@ -49,15 +60,24 @@ class Client:
         return self._call("POST", "learn")
 
     def _call(self, method: str, path: str, body: bytes | None = None, /, **query: object) -> Any:
+        with self._request(method, path, body, query) as response, self._reaching():
+            return json.load(response)
+
+    @contextmanager
+    def _request(self, method: str, path: str, body: bytes | None, query: dict[str, object]) -> Iterator[HTTPResponse]:
         given = urlencode({name: value for name, value in query.items() if value is not None}, errors="replace")
-        try:
-            with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
+            with self._reaching():
                 connection.request(method, f"/v1/{path}?{given}", body)
                 response = connection.getresponse()
-                answer = json.load(response)
+                if response.status >= 400:
+                    raise DaemonError(json.load(response)["error"])
+            yield response
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, OverflowError, HTTPException, ValueError) as error:
             hint = "start it with `dermedge run`, or give its --port"
             raise DaemonError(f"no daemon answers on port {self.port} ({error}); {hint}") from error
-        if response.status >= 400:
-            raise DaemonError(answer["error"])
-        return answer

@@ -11,8 +11,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-import msgspec
-
 from dermedge.arrays import Array
 from dermedge.device import Device, Who
 from dermedge.errors import LabelError, SourceError, UnknownCaseError
@@ -20,7 +18,7 @@ from dermedge.handpiece.inputs import POLL_SECONDS, Debouncer, HandpieceError
 from dermedge.handpiece.protocol import Signal
 from dermedge.inference import images
 from dermedge.problems import Problems
-from dermedge.store.case import Case
+from dermedge.store.case import HIDDEN, Case
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +34,6 @@ class Controls:
         self._debouncers: dict[str, Debouncer] = defaultdict(Debouncer)
         self._lock = threading.RLock()
         self._latest: tuple[int, float] | None = None  # the case that a button may label, and until when
-        self._next_patient = False
         self._lit = True
         self._signal: tuple[Signal, float] = "IDLE", 0
 
@@ -48,13 +45,11 @@ class Controls:
                 if not self._grab:
                     raise SourceError("this daemon has no camera; name an image file to capture")
                 frame = self._grab()
-                who = msgspec.structs.replace(who, next_patient=who.next_patient or self._next_patient)
                 case = self._device.capture(images.encode(frame), who, frame=frame)
             except Exception:
                 self._indicate("ERROR")
                 raise
-            self._next_patient = False
-            if case.verdict["status"] == "ok":
+            if case.verdict["status"] in ("ok", HIDDEN):
                 self._latest = case.number, time.monotonic() + self._settings.label_seconds
                 self._indicate("REFER" if case.verdict["refer"] else "STORED")
             else:
@@ -96,7 +91,8 @@ class Controls:
         elif button == "LIGHT":
             self._lit = not self._lit
         elif button == "NEXT":
-            self._latest, self._next_patient = None, True
+            self._latest = None
+            self._device.name_subject(Who(next_patient=True))
             self._indicate("NEXT")
         elif button not in self._settings.labels:
             raise HandpieceError("handpiece.labels gives it no class")

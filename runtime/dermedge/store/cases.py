@@ -6,7 +6,7 @@ same transaction. The verdict of a hidden case is masked here, so that nothing t
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
@@ -95,6 +95,7 @@ class CaseStore:
     ) -> Case:
         mark = fingerprint(image)
         with self._db.transaction():
+            self._db.require_room(len(image))
             blind = self._db.get("blind", 0)
             number = self._db.insert(
                 "cases",
@@ -125,6 +126,13 @@ class CaseStore:
     def newest(self, limit: int, before: int = 2**62, unlabelled: bool = False) -> list[Case]:
         only = "AND label IS NULL" if unlabelled else ""
         return self.select(f"WHERE number < ? {only} ORDER BY number DESC LIMIT ?", before, limit)
+
+    def every(self) -> Iterator[Case]:
+        """Oldest first, a few at a time, so that the store stays free for captures."""
+        after = 0
+        while page := self.select("WHERE number > ? ORDER BY number LIMIT 200", after):
+            yield from page
+            after = page[-1].number
 
     def has_image(self, image: bytes) -> bool:
         return self._db.one("SELECT 1 FROM cases WHERE fingerprint = ?", fingerprint(image)) is not None
@@ -224,6 +232,9 @@ class CaseStore:
         known = "SELECT number FROM features WHERE trunks = ?"
         sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND status NOT IN {FLAWS} AND number NOT IN ({known})"
         return [number for (number,) in self._db.query(sql, trunks)]
+
+    def has_features(self, number: int, trunks: str) -> bool:
+        return bool(self._db.one("SELECT 1 FROM features WHERE number = ? AND trunks = ?", number, trunks))
 
     def put_features(self, number: int, trunks: str, features: Array) -> None:
         """Does nothing if the case has been erased meanwhile."""

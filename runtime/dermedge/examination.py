@@ -1,0 +1,62 @@
+"""The open examination: the patient and lesion that captures belong to, from whichever button they come.
+
+The references are kept in memory alone, and lapse with the examination.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from dermedge import names
+from dermedge.store.cases import CaseStore
+
+
+class Who(msgspec.Struct, forbid_unknown_fields=True):
+    """Whom a capture is of. None of this leaves the device."""
+
+    patient: str | None = None
+    lesion: str | None = None
+    next_patient: bool = False
+
+
+class Subject(NamedTuple):
+    examination: int | None
+    patient: str | None = None
+    lesion: str | None = None
+
+
+class Examination:
+    """Calls belong inside a transaction."""
+
+    def __init__(self, cases: CaseStore, gap: float) -> None:
+        self._cases, self._gap = cases, gap
+        self._named = Subject(None)
+
+    @property
+    def subject(self) -> Subject:
+        number = self._cases.open_examination(self._gap)
+        return self._named if number == self._named.examination else Subject(number)
+
+    def name(self, who: Who) -> None:
+        """Say whom the next captures are of. To change a patient's reference is to begin another examination."""
+        patient = reference(who.patient)
+        lesion = reference(who.lesion)
+        self._named = Subject(self._enter(patient, who.next_patient or self._is_other(patient)), patient, lesion)
+
+    def admit(self, who: Who) -> Subject:
+        """The subject of a capture. What `who` leaves open is as it was named."""
+        patient, lesion = reference(who.patient), reference(who.lesion)
+        number = self._enter(patient, who.next_patient or bool(patient and self._is_other(patient)))
+        named = self._named if number == self._named.examination else Subject(number)
+        return Subject(number, patient or named.patient, lesion or named.lesion)
+
+    def _enter(self, patient: str | None, fresh: bool) -> int:
+        return self._cases.examination(patient, fresh, self._gap)
+
+    def _is_other(self, patient: str | None) -> bool:
+        named = self.subject.patient
+        return named is not None and not names.among(patient or "", [named])
+
+
+def reference(text: str | None, what: str = "a patient or lesion reference") -> str | None:
+    return names.checked(text, what) if text and text.strip() else None
