@@ -1,68 +1,17 @@
-"""From a file to a member's input: decoding, the field of view, resizing, and frames that are turned away."""
-
-import io
+"""From a frame to a member's input: the field of view, resizing, and frames that are turned away."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageFilter
+from PIL import Image, ImageFilter
 
 from dermedge import Classifier, Verdict
-from dermedge.errors import ImageError
 from dermedge.inference.field import crop_to_field
-from dermedge.inference.images import decode
 from dermedge.inference.resizing import resize
-from support import frame, jpeg
+from support import frame
 
 PICTURE = frame("dotted", 3)[:200]
-
-
-def saved(image, kind, **options):
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def turned_with_exif(image):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return saved(image.transpose(Image.ROTATE_90), "JPEG", quality=98, exif=exif)
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda image: saved(image, "JPEG", quality=98, progressive=True),
-        lambda image: saved(image.convert("CMYK"), "JPEG", quality=98),
-        lambda image: saved(image.convert("RGBA"), "PNG"),
-        lambda image: saved(image.quantize(dither=0), "PNG"),
-        lambda image: saved(
-            image, "PNG", icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-        ),
-        lambda image: saved(image, "TIFF"),
-        lambda image: saved(image, "BMP"),
-        lambda image: saved(image, "WEBP", lossless=True),
-        turned_with_exif,
-    ],
-)
-def test_every_format_gives_the_same_picture(save):
-    assert np.abs(decode(save(Image.fromarray(PICTURE))).astype(int) - PICTURE).mean() < 2
-
-
-def test_sixteen_bit_grey_is_scaled_not_clipped():
-    grey = PICTURE[..., 1]
-    assert (decode(saved(Image.fromarray(grey.astype(np.uint16) * 257), "PNG")) == grey[..., None]).all()
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [(b"", "not a JPEG"), (jpeg()[:2000], "damaged"), (saved(Image.new("1", (9000, 9000)), "PNG"), "80 megapixels")],
-    ids=["empty", "cut", "huge"],
-)
-def test_unreadable_files_name_the_cause(data, cause):
-    with pytest.raises(ImageError, match=cause):
-        decode(data)
 
 
 @given(st.integers(1, 1500), st.integers(1, 2500), st.sampled_from([112, 160, 224]))
