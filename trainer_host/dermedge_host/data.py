@@ -1,28 +1,33 @@
-"""Data sets: a folder with one subfolder a class, or a CSV with `image` and `label` columns."""
+"""Data sets: a folder with one subfolder a class, a CSV with `image` and `label` columns, or an official label file."""
 
-import csv
-import io
+import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from dermedge import names
+from dermedge import names, sheets
 from dermedge.arrays import Array
+from dermedge.bundle import digest
 from dermedge.errors import ImageError, LabelError
 from dermedge.files import write_atomically
 from dermedge.inference.classifier import in_parallel
-from dermedge.inference.images import find_images, read_image
+from dermedge.inference.images import find_images, read_file, read_image
 from dermedge.learning.groups import link
+from dermedge.sheets import Row, SheetError
+from dermedge.sheets import column_name as column_name
+from dermedge_host import official
 from dermedge_host.errors import DataError
 from dermedge_host.progress import progress
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 KIN_COLUMNS = ("patient_id", "group", "lesion_id")  # widest first
-MAX_TITLE_ROWS = 50
-_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}  # how tools and people write a missing identifier
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,18 @@ class Sample:
     image: Path
     label: str
     columns: dict[str, str]  # the other cells of its row, by column name
+    copied: bool = False  # the data set has the same bytes under another name
 
-
-def column_name(text: str) -> str:
-    return names.identity(text).replace(" ", "_").replace("-", "_")
+    @cached_property
+    def sha256(self) -> str:
+        try:
+            return digest(read_file(self.image))
+        except ImageError as error:
+            raise DataError(f"{self.image}: {error}") from error
 
 
 def load(path: Path) -> list[Sample]:
-    samples = _from_folders(path) if path.is_dir() else _from_csv(path)
+    samples = _from_folder(path) if path.is_dir() else _from_csv(path)
     if not samples:
         raise DataError(f"{path}: no labelled images; give a folder with one subfolder a class, or a CSV with rows")
     classes = names.distinct(sample.label for sample in samples)
@@ -45,27 +54,33 @@ def load(path: Path) -> list[Sample]:
         raise DataError(f"{path}: {len(classes)} classes, and at most {names.MAX_CLASSES} are allowed")
     unique: dict[Path, Sample] = {}
     for sample, position in zip(samples, names.positions((s.label for s in samples), classes), strict=True):
-        first = unique.setdefault(sample.image, Sample(sample.image, classes[position], sample.columns))
+        first = unique.setdefault(sample.image, replace(sample, label=classes[position]))
         if first.label != classes[position]:
             raise DataError(f"{path}: {sample.image} is labelled both {first.label!r} and {sample.label!r}")
-    _refuse([f"{image}: no such file" for image in unique if not image.is_file()])
-    return list(unique.values())
+        if identifiers(first.columns) != identifiers(sample.columns):
+            raise DataError(f"{path}: {sample.image} is listed twice, with different lesions, patients or groups")
+    _refuse([f"{image}: {problem}" for image in unique if (problem := _absence(image))])
+    return _settle_copies(path, list(unique.values()))
 
 
-def save(samples: Sequence[Sample], path: Path) -> None:
+def save(samples: Sequence[Sample], path: Path, hashes: bool = False) -> None:
     """Write a CSV that `load` reads back, wherever the images lie."""
-    buffer = io.StringIO()
-    rows = [[os.path.relpath(sample.image.resolve(), path.parent.resolve()), sample.label] for sample in samples]
-    # A leading space keeps a spreadsheet from taking a cell for a formula; `load` strips it.
-    csv.writer(buffer).writerows(
-        [" " * (cell[0] in "=+-@") + cell for cell in row] for row in [["image", "label"], *rows]
-    )
-    write_atomically(path, buffer.getvalue().encode())
+    rows = [sample.columns | ({"sha256": sample.sha256} if hashes else {}) for sample in samples]
+    others, folder = list(dict.fromkeys(name for row in rows for name in row)), path.parent.resolve()
+    lines = [
+        sheets.line([os.path.relpath(sample.image.resolve(), folder), sample.label, *map(row.get, others)])
+        for sample, row in zip(samples, rows, strict=True)
+    ]
+    write_atomically(path, b"".join([sheets.line(["image", "label", *others]), *lines]))
+
+
+def identifiers(columns: dict[str, str]) -> list[str]:
+    return [f"{name}={names.identity(columns[name])}" for name in KIN_COLUMNS if columns.get(name)]
 
 
 def kin(samples: Sequence[Sample]) -> list[str]:
-    """A key for each sample, shared by all that have a patient, group or lesion in common, and by no others."""
-    keys = [[f"{name}={names.identity(s.columns[name])}" for name in KIN_COLUMNS if name in s.columns] for s in samples]
+    """A key for each sample, shared by all that have a patient, group, lesion or image in common, and by no others."""
+    keys = [identifiers(s.columns) + ([f"sha256={s.sha256}"] if s.copied else []) for s in samples]
     roots = link(keys)
     # The smallest key of a family does not depend on the order of rows, nor on where the data lies.
     own = [keys_[0] if keys_ else "/".join(s.image.parts[-2:]) for keys_, s in zip(keys, samples, strict=True)]
@@ -93,58 +108,111 @@ def each_frame(samples: Sequence[Sample], work: Callable[[int, Array], Result], 
     _refuse(problems)
 
 
+def _absence(image: Path) -> str | None:
+    if image.is_file():
+        return None if image.stat().st_size else "the file is empty"
+    return (
+        "no such file" if image.suffix else "no image of this name in the folder or below it; unpack the images there"
+    )
+
+
 def _refuse(problems: Sequence[str]) -> None:
     if problems:
-        more = [f"and {len(problems) - 20} more"] if len(problems) > 20 else []
-        raise DataError("\n  ".join([f"{len(problems)} of the images cannot be read:", *problems[:20], *more]))
+        raise DataError(sheets.listing(f"{len(problems)} of the images cannot be read", problems))
 
 
-def _from_folders(root: Path) -> list[Sample]:
-    folders = sorted(child for child in root.iterdir() if child.is_dir() and not child.name.startswith((".", "__")))
-    return [Sample(image, names.checked(folder.name), {}) for folder in folders for image in find_images(folder)]
+def _settle_copies(path: Path, samples: Sequence[Sample]) -> list[Sample]:
+    """Mark the images that are there twice, and drop those whose labels disagree: either label may be the wrong one."""
+    by_size, by_hash = defaultdict(list), defaultdict(list)
+    for sample in samples:
+        by_size[sample.image.stat().st_size].append(sample)
+    for sample in (sample for alike in by_size.values() if len(alike) > 1 for sample in alike):
+        by_hash[sample.sha256].append(sample)
+    copies = [same for same in by_hash.values() if len(same) > 1]
+    agreed = [same for same in copies if len({sample.label for sample in same}) == 1]
+    disputed = [same for same in copies if len({sample.label for sample in same}) > 1]
+    for sets, fate in ((agreed, "stay on one side of every split"), (disputed, "are left out, as their labels differ")):
+        if sets:
+            lines = [" = ".join(f"{sample.image} ({sample.label})" for sample in same) for same in sets]
+            log.warning(sheets.listing(f"{path}: these duplicate images {fate}", lines))
+    copied, dropped = ({sample.image for same in sets for sample in same} for sets in (agreed, disputed))
+    if len(dropped) == len(samples):
+        raise DataError(f"{path}: every image is there twice, under different labels")
+    return [replace(s, copied=True) if s.image in copied else s for s in samples if s.image not in dropped]
+
+
+def _from_folder(root: Path) -> list[Sample]:
+    children = sorted(child for child in root.iterdir() if not child.name.startswith((".", "__", "@", "$")))
+    folders = [child for child in children if child.is_dir()]
+    if any(official.IMAGE_FOLDER.fullmatch(folder.name) for folder in folders):
+        lists = [child for child in children if official.LABEL_FILE.fullmatch(child.name)]
+    elif [folder.name for folder in folders] == ["images"]:
+        lists = [child for child in children if child.suffix.lower() == ".csv"]
+    else:
+        return [Sample(image, names.checked(folder.name), {}) for folder in folders for image in find_images(folder)]
+    if len(lists) != 1:
+        found = f": {' or '.join(child.name for child in lists)}" if lists else ""
+        raise DataError(f"{root}: its subfolders are not classes; give the label file instead{found}")
+    return _from_csv(lists[0])
 
 
 def _from_csv(path: Path) -> list[Sample]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DataError(f"{path}: not UTF-8 text; save it as 'CSV UTF-8'") from None
+        locate = _locator(path.parent)
+        return [_sample(row, locate) for row in _rows(path)]
+    except SheetError as error:
+        raise DataError(f"{path}: {error}") from error
     except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
-    lines = text.split("\n")
-    start, delimiter, header = _find_header(path, lines)
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True, strict=True)
-    samples = []
+        raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from error
+
+
+def _rows(path: Path) -> list[Row]:
+    is_plain = {"image", "label"}.issubset
+    rows = sheets.read(
+        path.read_bytes(),
+        lambda columns: is_plain(columns) or official.is_ham10000(columns) or official.is_one_hot(columns),
+        "the columns 'image' and 'label', nor that of ISIC's ground truth or HAM10000's metadata",
+        ["image", "label", "image_id", "dx", *KIN_COLUMNS, *official.CODES],
+    )
+    if not rows or is_plain(columns := set(rows[0].cells)):
+        return rows
+    if official.is_ham10000(columns):
+        return list(map(official.from_ham10000, rows))
+    return official.with_metadata(list(map(official.from_one_hot, rows)), path)
+
+
+def _sample(row: Row, locate: Callable[[str], Path]) -> Sample:
+    cells = dict(row.cells)
+    image, label = cells.pop("image"), cells.pop("label")
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and [column_name(cell) for cell in cells] != header:
-                samples.append(_sample(path.parent, header, cells))
-    except (csv.Error, DataError, LabelError) as error:
-        raise DataError(f"{path}, line {start + reader.line_num}: {error}") from error
-    return samples
+        if not image or not label:
+            raise DataError(f"no {'label' if image else 'image'} is given")
+        if set(label) & set("\n\t"):
+            raise DataError(f"the label {label!r} has a line break or a tab in it")
+        columns = {name: cell for name, cell in cells.items() if not sheets.is_blank(cell)}
+        return Sample(locate(image), names.checked(label), columns)
+    except (DataError, LabelError) as error:
+        raise SheetError(f"line {row.line}: {error}") from error
 
 
-def _find_header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
-            header = [column_name(cell) for cell in cells]
-            if {"image", "label"} <= set(header):
-                if twice := [name for name in ("image", "label", *KIN_COLUMNS) if header.count(name) > 1]:
-                    raise DataError(f"{path}, line {number + 1}: two columns are named {twice[0]!r}")
-                return number, delimiter, header
-    raise DataError(f"{path}: found no header with the columns 'image' and 'label'; the file starts {lines[0][:80]!r}")
+def _locator(folder: Path) -> Callable[[str], Path]:
+    """From an `image` cell to its file. A bare name with no ending, as official lists have, is sought in subfolders."""
 
+    @cache
+    def by_stem() -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for image in find_images(folder):
+            found[image.stem].append(image)
+        return found
 
-def _sample(folder: Path, header: Sequence[str], cells: Sequence[str]) -> Sample:
-    if any(cells[len(header) :]):
-        raise DataError("more cells than the header has; put quotes around a cell that holds the separator")
-    row = dict(zip(header, cells, strict=False))
-    image, label = row.pop("image", ""), row.pop("label", "")
-    if not image or not label:
-        raise DataError(f"no {'label' if image else 'image'} is given")
-    if set(label) & set("\n\t"):
-        raise DataError(f"the label {label!r} has a line break or a tab in it")
-    columns = {name: cell for name, cell in row.items() if cell.casefold() not in _BLANKS}
-    return Sample(folder / image.replace("\\", "/"), names.checked(label), columns)
+    def locate(cell: str) -> Path:
+        path = folder / cell.replace("\\", "/")
+        if set(cell) & set("./\\") or path.is_file():
+            return path
+        found = by_stem().get(cell, [path])
+        found = [image for image in found if official.IMAGE_FOLDER.fullmatch(image.parent.name)] or found
+        if len(found) > 1 and len({image.read_bytes() for image in found}) > 1:
+            raise DataError(f"{cell} could be {' or '.join(map(str, found))}; move one of them away")
+        return found[0]
+
+    return locate
