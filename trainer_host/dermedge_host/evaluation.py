@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from dermedge import Classifier, names
+from dermedge.arrays import Array
 from dermedge.tables import table
 from dermedge_host import data
 from dermedge_host.metrics import Scores, score
@@ -13,7 +15,25 @@ from dermedge_host.metrics import Scores, score
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Predictions:
+    classes: tuple[str, ...]
+    referred: Array  # for each class
+    samples: Sequence[data.Sample]
+    labels: Array
+    probabilities: Array  # zeros where there was no answer
+    refer: Array
+    statuses: list[str]
+
+    def scores(self, rows: Array | slice = slice(None)) -> Scores:
+        return score(self.classes, self.labels[rows], self.probabilities[rows], self.refer[rows], self.referred)
+
+
 def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
+    return predict(classifier, samples).scores()
+
+
+def predict(classifier: Classifier, samples: Sequence[data.Sample]) -> Predictions:
     """Images of a class that the bundle lacks count as wrong."""
     known = classifier.classes
     truth = [classifier.voter.head.resolve(sample.label) for sample in samples]
@@ -21,12 +41,13 @@ def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
     if unknown := classes[len(known) :]:
         log.warning("the bundle has no class %s; those images count as wrong", ", ".join(unknown))
     probabilities, refer = np.zeros((len(samples), len(classes))), np.zeros(len(samples), bool)
-    for row, verdict in enumerate(data.each_frame(samples, lambda _, frame: classifier.classify(frame), "Classifying")):
+    verdicts = list(data.each_frame(samples, lambda _, frame: classifier.classify(frame), "Classifying"))
+    for row, verdict in enumerate(verdicts):
         if verdict.probabilities:
             probabilities[row, : len(known)], refer[row] = list(verdict.probabilities.values()), verdict.refer
     labels = np.array(names.positions(truth, classes))
     referred = np.array(names.positions(classes, classifier.voter.head.benign)) < 0
-    return score(classes, labels, probabilities, refer, referred)
+    return Predictions(classes, referred, samples, labels, probabilities, refer, [v.status for v in verdicts])
 
 
 def describe(scores: Scores) -> str:

@@ -1,10 +1,12 @@
-"""How well probabilities match labels."""
+"""How well probabilities match labels.
+
+In plain NumPy: a report scores thousands of resamples, and scikit-learn would check its input for each.
+"""
 
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
 from dermedge.arrays import Array
 
@@ -32,40 +34,55 @@ class Scores(msgspec.Struct):
     confusion_matrix: list[list[int]]  # a row for each true class
 
 
+def auc(positive: Array, values: Array) -> float | None:
+    """The chance that a positive outranks a negative, with ties as half; None unless there are both."""
+    hits, others = np.sort(values[positive]), np.sort(values[~positive])
+    if not len(hits) or not len(others):
+        return None
+    below = np.searchsorted(others, hits, "left").sum() + np.searchsorted(others, hits, "right").sum()
+    return float(below / (2 * len(hits) * len(others)))
+
+
 def macro_auc(labels: Array, probabilities: Array) -> float | None:
     """The mean of one-against-rest AUCs over the classes that have images; None with only one such class."""
-    present = np.unique(labels)
-    if len(present) < 2:
-        return None
-    return float(np.mean([roc_auc_score(labels == label, probabilities[:, label]) for label in present]))
+    areas = (auc(labels == label, probabilities[:, label]) for label in np.unique(labels))
+    return _mean(np.array([area for area in areas if area is not None]))
+
+
+def reliability(labels: Array, probabilities: Array) -> tuple[Array, Array, Array]:
+    """For each bin of confidence that has answers: their count, their mean confidence and the share that is right."""
+    answered = probabilities.any(axis=1)
+    confidence, right = probabilities.max(axis=1)[answered], (probabilities.argmax(axis=1) == labels)[answered]
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    counts = np.bincount(bins)
+    stated, found = (np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (confidence, right))
+    return counts[counts > 0], stated, found
 
 
 def score(classes: Sequence[str], labels: Array, probabilities: Array, refer: Array, referred: Array) -> Scores:
     """A row of zeros among the probabilities is an image that got no answer. `referred` marks classes."""
-    answered = probabilities.any(axis=1)
-    guesses = np.where(answered, probabilities.argmax(axis=1), -1)
-    table = precision_recall_fscore_support(labels, guesses, labels=range(len(classes)), zero_division=0)
-    confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (labels[answered], guesses[answered]), 1)
-    confidence = probabilities[answered].max(axis=1)
-    gaps = np.bincount((confidence * CALIBRATION_BINS).astype(int), (guesses == labels)[answered] - confidence)
+    answered, width = probabilities.any(axis=1), len(classes)
+    pairs = (labels * width + probabilities.argmax(axis=1))[answered]
+    confusion = np.bincount(pairs, minlength=width**2).reshape(width, width)
+    hits, images, guessed = confusion.diagonal(), np.bincount(labels, minlength=width), confusion.sum(axis=0)
+    precision, recall, f1 = (hits / np.maximum(of, 0.5) for of in (guessed, images, (guessed + images) / 2))
+    counts, stated, found = reliability(labels, probabilities)
     return Scores(
         images=len(labels),
         declined=int((~answered).sum()),
-        accuracy=float((guesses == labels).mean()),
-        balanced_accuracy=float(table[1][table[3] > 0].mean()),
+        accuracy=float(hits.sum() / len(labels)),
+        balanced_accuracy=float(recall[images > 0].mean()),
         macro_auc=macro_auc(labels, probabilities),
-        calibration_error=float(np.abs(gaps).sum() / answered.sum()) if answered.any() else None,
-        refer_sensitivity=_share(refer[referred[labels]]),
-        refer_specificity=_share((answered & ~refer)[~referred[labels]]),
+        calibration_error=float(counts @ np.abs(found - stated) / counts.sum()) if answered.any() else None,
+        refer_sensitivity=_mean(refer[referred[labels]]),
+        refer_specificity=_mean((answered & ~refer)[~referred[labels]]),
         classes=list(classes),
-        per_class={
-            name: ClassScore(float(precision), float(recall), float(f1), int(images))
-            for name, precision, recall, f1, images in zip(classes, *table, strict=True)
-        },
+        per_class=dict(
+            zip(classes, map(ClassScore, *(a.tolist() for a in (precision, recall, f1, images))), strict=True)
+        ),
         confusion_matrix=confusion.tolist(),
     )
 
 
-def _share(flags: Array) -> float | None:
-    return float(flags.mean()) if len(flags) else None
+def _mean(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None
