@@ -43,3 +43,15 @@ class StoreError(DermedgeError):
 
 class MessageError(DermedgeError):
     """An MQTT message is malformed, too large or not signed by the host."""
+
+
+class DiskFullError(StoreError):
+    """There is no room for more."""
+
+
+class DamagedError(StoreError):
+    """A database is no longer what was written."""
+
+
+class BackupError(DermedgeError):
+    """A backup cannot be made or restored."""

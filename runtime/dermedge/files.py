@@ -1,10 +1,10 @@
-"""Files that survive a power cut, and locks between processes."""
+"""Files that survive a power cut, who owns them, and locks between processes."""
 
 import fcntl
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dermedge.errors import StoreError
@@ -22,11 +22,30 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync(path.parent)
+
+
+def write_secret(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(path, data, mode=0o600)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
+
+
+def hand_over(folder: Path, owner_of: Path) -> None:
+    """What root has made in `folder` goes to the service that owns `owner_of`, which could not read it otherwise."""
+    if os.geteuid() == 0 and owner_of.exists() and (owner := owner_of.stat()).st_uid:
+        for _, folders, files, descriptor in os.fwalk(folder.resolve()):
+            for name in (".", *folders, *files):
+                with suppress(FileNotFoundError):  # the service may be running
+                    os.chown(name, owner.st_uid, owner.st_gid, dir_fd=descriptor, follow_symlinks=False)
 
 
 @contextmanager

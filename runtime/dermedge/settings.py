@@ -10,6 +10,9 @@ import msgspec
 from msgspec import Meta
 
 from dermedge.errors import ConfigError
+from dermedge.files import write_atomically
+
+SYSTEM_CONFIG = Path("/etc/dermedge/device.toml")
 
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 
@@ -65,6 +68,29 @@ def load(kind: type[Settings], path: Path | None, overrides: Mapping[str, Any]) 
             problem = f"{problem.removeprefix('Invalid enum value ')} is none of {', '.join(_choices(kind, key))}"
         origin = "command line" if key in given else path
         raise ConfigError(": ".join(str(part) for part in (origin, key, problem) if part)) from error
+
+
+def edit(path: Path, changes: Mapping[str, str | Path | None]) -> None:
+    """Set values by dotted key, or with None remove them. The file keeps its comments, its owner and its mode."""
+    import tomlkit
+
+    before = path.stat() if path.exists() else None
+    document = tomlkit.parse(path.read_text(encoding="utf-8-sig") if before else "")
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        table = document.setdefault(sections[0], {}) if sections else document
+        if isinstance(value, Path):
+            folder, value = path.parent.resolve(), value.resolve()
+            value = str(value.relative_to(folder) if value.is_relative_to(folder) else value)
+        if value is None:
+            table.pop(name, None)
+        else:
+            table[name] = value
+    write_atomically(path.resolve(), tomlkit.dumps(document).encode())
+    if before:
+        path.chmod(before.st_mode)
+        if os.geteuid() == 0:
+            os.chown(path, before.st_uid, before.st_gid)
 
 
 def _choices(kind: Any, key: str) -> list[str]:
