@@ -11,12 +11,13 @@ import re
 import secrets
 import ssl
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from paho.mqtt.client import Client, MQTTMessage
+from paho.mqtt.client import MQTT_LOG_ERR, Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 
 from dermedge.errors import ConfigError
@@ -34,11 +35,27 @@ class Event(NamedTuple):
 CONNECTED = Event("#connected")  # no message can have a wildcard in its topic
 _WAKE = Event("#wake")
 
+# By what OpenSSL says. It judges the broker's certificate by this machine's clock, and the broker ours by its own.
+_TLS_CAUSES = {
+    "is not yet valid": "this machine's clock is wrong: {today} is before the broker's certificate was made",
+    "has expired": "this machine's clock is wrong if today is not {today}; else the broker's certificate has expired",
+    "alert certificate expired": "this machine's certificate has expired, or the broker's clock is wrong",
+    "alert certificate revoked": "this machine's certificate has been revoked",
+    "alert bad certificate": "the broker refuses this machine's certificate, as it does when its own clock is wrong",
+    "alert unknown ca": "this machine's certificate is not from the broker's authority",
+    "alert certificate required": "the broker asks for a certificate",
+}
+
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def _explain(error: object) -> str:
+    cause = next((cause for symptom, cause in _TLS_CAUSES.items() if symptom in str(error)), None)
+    return cause.format(today=time.strftime("%Y-%m-%d")) if cause else str(error)
 
 
 def certified_name(config: BrokerConfig) -> str | None:
@@ -69,7 +86,8 @@ class Link:
         client.on_subscribe = self._on_subscribe
         client.on_message = self._on_message
         # paho passes no cause, but calls this while it handles the exception.
-        client.on_connect_fail = lambda *_: self._report(f"cannot connect: {sys.exc_info()[1]}")
+        client.on_connect_fail = lambda *_: self._report(f"cannot connect: {_explain(sys.exc_info()[1])}")
+        client.on_log = self._on_log
         client.on_disconnect = lambda *_: self._report(self.problem or "the connection was lost")
 
     def __enter__(self) -> "Link":
@@ -84,6 +102,11 @@ class Link:
     @property
     def connected(self) -> bool:
         return self.problem is None
+
+    @property
+    def congested(self) -> bool:
+        """Whether what was sent still waits for the socket."""
+        return self._client.want_write()
 
     def send(self, topic: str, payload: bytes, retain: bool = False) -> None:
         if self.connected:
@@ -117,6 +140,11 @@ class Link:
         with suppress(UnicodeDecodeError):  # an exception here would end paho's thread
             self._deliver(Event(message.topic, bytes(message.payload[: MAX_MESSAGE_BYTES + 1])))  # enough to refuse
 
+    def _on_log(self, _: Client, __: Any, level: int, text: str) -> None:
+        # In TLS 1.3 a broker refuses a certificate after the handshake, and paho tells nobody else why.
+        if level == MQTT_LOG_ERR and " alert " in text:
+            self._report(f"cannot connect: {_explain(text)}")
+
     def _deliver(self, event: Event) -> None:
         with suppress(queue.Full):  # waiting slows the broker down; what is dropped after that gets repeated
             self._inbox.put(event, timeout=5)
@@ -144,7 +172,7 @@ def _configure(client: Client, config: BrokerConfig) -> None:
             context = ssl.create_default_context(cafile=config.ca_file)
             if config.cert_file:
                 key = "cert_file or fleet.key_file"
-                context.load_cert_chain(config.cert_file, config.key_file)
+                context.load_cert_chain(config.cert_file, config.key_file, password="")  # never prompt
             client.tls_set_context(context)
         key = "password_file"
         password = config.password_file and config.password_file.read_bytes().rstrip(b"\r\n")

@@ -8,7 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from dermedge.bundle import Bundle, Manifest, digest
-from dermedge.errors import BundleError, StoreError
+from dermedge.errors import BundleError, DamagedError, DiskFullError, StoreError
+from dermedge.problems import Problems
+from dermedge.store.reserve import Reserve
+
+FIRST_CHECK_SECONDS, CHECK_SECONDS = 60, 86_400
+CHECK_ROWS, CHECK_PAUSE_SECONDS = 8, 0.2
+
+
+def damaged(path: Path, cause: object) -> DamagedError:
+    cause = " ".join(str(cause).split())[:200]
+    return DamagedError(f"{path} is damaged ({cause}), and has been kept; `restore` puts a backup in its place")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into ours. Python 3.10 gives no error codes."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        if type(error) is sqlite3.DatabaseError:
+            raise damaged(path, error) from error
+        raise (DiskFullError if "disk is full" in str(error) else StoreError)(f"{path}: {error}") from error
 
 
 class Database:
@@ -20,9 +41,13 @@ class Database:
     def __init__(self, path: Path, schemas: Path) -> None:
         self.path = path
         self._lock = threading.RLock()
+        self._reserve = Reserve(path.with_suffix(".reserve"))
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists():
+            self._reserve.path.unlink(missing_ok=True)
             path.touch(mode=0o600)
+        elif self._reserve.path.exists() and not path.stat().st_size:  # SQLite would take it for a new one
+            raise damaged(path, "it has been in use, and is empty")
         with self._guard():
             self._connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
             # Unlike a write-ahead log, an emptied journal keeps no copy of what was erased.
@@ -45,11 +70,8 @@ class Database:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except sqlite3.Error as error:
-                raise StoreError(f"{self.path}: {error}") from error
+        with self._lock, explained(self.path):
+            yield
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -59,8 +81,39 @@ class Database:
                 yield
             else:
                 self._connection.execute("BEGIN IMMEDIATE")
-                with self._connection:
+                with self._reserve.lent_if_needed(), self._connection:
                     yield
+
+    def require_room(self, size: int) -> None:
+        """Before storing something bulky: refuse it unless room for labels and erasures remains."""
+        with self._lock:
+            self._reserve.require_room(size)
+
+    def watch(self, problems: Problems, stop: threading.Event) -> None:
+        """Look for damage each day, so that it is found while a good backup still exists."""
+        wait = FIRST_CHECK_SECONDS
+        while not stop.wait(wait):
+            wait = CHECK_SECONDS
+            try:
+                for _ in self.check():
+                    if stop.wait(CHECK_PAUSE_SECONDS):
+                        return
+                problems.clear("database")
+            except StoreError as error:
+                problems.report("database", str(error))
+
+    def check(self) -> Iterator[None]:
+        """Read every table, in steps: one check of gigabytes of images would hold up captures for minutes."""
+        for table, definition in self.query("SELECT name, sql FROM sqlite_master WHERE type = 'table'"):
+            if " BLOB" in definition and "WITHOUT ROWID" not in definition:
+                sql, last = f"SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT {CHECK_ROWS}", -1
+                while numbers := [row[0] for row in self.query(sql, last)]:
+                    if numbers[-1] <= last:
+                        raise damaged(self.path, f"{table} is out of order")
+                    last = numbers[-1]
+                    yield
+            elif (outcome := self.one(f"PRAGMA integrity_check({table})")) != "ok":
+                raise damaged(self.path, outcome)
 
     @property
     def changes(self) -> int:
@@ -102,6 +155,7 @@ class Database:
         with self.transaction():
             for name, data in parts.items():
                 if self.part(name) != data:
+                    self.require_room(len(data))
                     self.insert("parts", digest=name, data=data)
 
     def put_bundle(self, bundle: Bundle) -> str:
