@@ -32,8 +32,8 @@ def from_ham10000(row: Row) -> Row:
 
 def from_one_hot(row: Row) -> Row:
     marks = {code.upper(): cell for code, cell in row.cells.items() if code in CODES}
-    marked = [code for code, cell in marks.items() if not re.fullmatch(r"(0([.,]0*)?)?", cell)]
-    if len(marked) != 1 or not re.fullmatch(r"1([.,]0*)?", marks[marked[0]]):
+    marked = [code for code, cell in marks.items() if _number(cell) != 0]
+    if len(marked) != 1 or _number(marks[marked[0]]) != 1:
         found = ", ".join(f"{code} = {marks[code]}" for code in marked) or "all are 0"
         raise SheetError(f"line {row.line}: one class must be 1 and the others 0, but {found}")
     return Row(row.line, {name: cell for name, cell in row.cells.items() if name not in CODES} | {"label": marked[0]})
@@ -55,3 +55,10 @@ def with_metadata(rows: Sequence[Row], truth: Path) -> list[Row]:
     if lacking := [row.cells["image"] for row in rows if row.cells["image"] not in metadata]:
         log.warning(sheets.listing(f"{path} has no row, and so no lesion, for {len(lacking)} images", lacking))
     return [Row(row.line, metadata.get(row.cells["image"], {}) | row.cells) for row in rows]
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".") or 0)
+    except ValueError:
+        return None
