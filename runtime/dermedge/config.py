@@ -59,6 +59,7 @@ class Config(Section):
     port: Annotated[int, Meta(ge=1, le=65_535)] = DEFAULT_PORT
     threads: Annotated[int, Meta(ge=1, le=64)] = 1
     back_end: Literal["auto", "onnxruntime"] = "auto"
+    int8: bool = True
     voting: Literal["soft", "majority"] = "soft"
     admit_camera: bool = False
     admit_modalities: list[str] = field(default_factory=list)

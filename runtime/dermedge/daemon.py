@@ -27,6 +27,7 @@ from dermedge.handpiece.wiring import connections
 from dermedge.heartbeats import Stop
 from dermedge.learner import Learner
 from dermedge.learning.groups import waiting
+from dermedge.private_sums import updates_left
 from dermedge.problems import Problems
 from dermedge.reviewer import Reviewer
 from dermedge.service import Loop, supervised
@@ -108,6 +109,7 @@ class Daemon:
             "update": outbox.sequence,
             "outbox_bytes": len(outbox.payload or b""),
             "refusal": outbox.refusal,
+            "private_updates_left": updates_left(self.device),
         }
 
 

@@ -186,8 +186,11 @@ class Device(Serving):
         return {case.number: classes[at] for case, at in zip(cases, names.positions(labels, classes), strict=True)}
 
     def examples(self, model: Model, cases: Sequence[Labelled]) -> Examples:
-        features = self.cases.features([case.number for case in cases], model.bundle)
-        return Examples(features, [model.bundle.head.resolve(case.label) for case in cases])
+        numbers = [case.number for case in cases]
+        features = self.cases.features(numbers, model.bundle)
+        return Examples(
+            features, [model.bundle.head.resolve(case.label) for case in cases], self.cases.subjects(numbers)
+        )
 
     def class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)

@@ -3,11 +3,12 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dermedge.arrays import Array
 
 THUMBNAIL_SIDE, PREVIEW_SIDE, PICTURE_SIDE = 200, 640, 1280
+HOT = 0.6
 
 
 def jpeg(frame: Array, side: int) -> bytes:
@@ -19,14 +20,13 @@ def jpeg(frame: Array, side: int) -> bytes:
     return buffer.getvalue()
 
 
-def overlay(heat: Array) -> bytes:
-    """A PNG to stretch over the frame. It dims what counted little and outlines what counted most, so needs no hue."""
-    values = np.asarray(Image.fromarray(heat.astype(np.float32)).resize((384, 384), Image.Resampling.BICUBIC))
-    pixels = np.zeros((*values.shape, 4), np.uint8)
-    pixels[..., 3] = np.clip(1 - values / 0.6, 0, 1) * 170
-    hot = values >= 0.6
-    inner = np.pad(hot, 2, mode="edge")
-    pixels[hot & ~(inner[:-4, 2:-2] & inner[4:, 2:-2] & inner[2:-2, :-4] & inner[2:-2, 4:])] = 255, 235, 80, 255
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
+def with_heat(frame: Array, heat: Array) -> Array:
+    """Dims what counted little and outlines what counted most, so that it can be read without hues."""
+    image = Image.fromarray(frame)
+    size = ImageOps.contain(image, (PREVIEW_SIDE, PREVIEW_SIDE), Image.Resampling.NEAREST).size
+    values = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(size, Image.Resampling.BICUBIC))
+    light = 0.35 + 0.65 * np.clip(values / HOT, 0, 1)
+    pixels = (np.asarray(image.resize(size, Image.Resampling.BILINEAR)) * light[..., None]).astype(np.uint8)
+    around = np.pad(hot := values >= HOT, 4, mode="edge")
+    pixels[hot & ~(around[:-8, 4:-4] & around[8:, 4:-4] & around[4:-4, :-8] & around[4:-4, 8:])] = 255, 235, 80
+    return pixels

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -93,6 +94,23 @@ def test_a_capture_is_the_sharpest_rgb_frame_from_after_the_trigger(rig, start, 
     sharp = frame("dotted")
     rig.show(*(cv2.blur(sharp, (size, size)) for size in (9, 3, 1, 5, 7)))
     assert np.array_equal(camera.grab(), sharp)
+
+
+def test_the_camera_is_decoded_only_while_watched_and_no_old_preview_frame_is_captured(rig, start):
+    camera = start()
+    assert np.array_equal(camera.grab(preview=True), frame())
+    eventually(lambda: len(rig.noted("decoded")) > 3)
+
+    def rests():
+        decoded = len(rig.noted("decoded"))
+        time.sleep(1)
+        return len(rig.noted("decoded")) == decoded
+
+    eventually(rests)
+    rig.show(later := frame("ringed"))
+    assert np.array_equal(camera.grab(), later)
+    assert np.array_equal(camera.grab(preview=True), later)
+    assert np.array_equal(camera.grab(), later)
 
 
 def test_unplugging_is_reported_and_only_the_same_camera_ends_it(rig, start):

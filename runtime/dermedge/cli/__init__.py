@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = command(local.classify, daemon=False)
     add("--model", type=Path, required=True, metavar="BUNDLE")
     add("--fast", action="store_true", help="use the first member alone")
+    add("--fp32", action="store_true", help="never use the bundle's INT8 graphs")
     add("--voting", choices=["soft", "majority"], default="soft")
     add("paths", nargs="+", metavar="PATH", help="image files or folders")
     add = command(local.sort, daemon=False)

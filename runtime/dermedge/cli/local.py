@@ -19,7 +19,7 @@ def classify(args: Args) -> int:
     from dermedge.inference.classifier import Classifier
     from dermedge.inference.images import find_images
 
-    classifier = Classifier.load(args.model, fast=args.fast, voting=args.voting)
+    classifier = Classifier.load(args.model, fast=args.fast, voting=args.voting, int8=not args.fp32)
     files: list[str] = []
     failed, caution = False, None
     for given in args.paths:

@@ -233,6 +233,13 @@ class CaseStore:
         sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND status NOT IN {FLAWS} AND number NOT IN ({known})"
         return [number for (number,) in self._db.query(sql, trunks)]
 
+    def subjects(self, numbers: Sequence[int]) -> list[str]:
+        """For each case, a key that those of one patient share; else of one lesion; else of one examination."""
+        key = "coalesce('patient ' || patient, 'lesion ' || lesion, 'examination ' || examination)"
+        sql = f"SELECT number, {key} FROM cases WHERE number IN ({', '.join(map(str, numbers))})"
+        keys = dict(self._db.query(sql))
+        return [names.identity(keys[number]) for number in numbers]
+
     def has_features(self, number: int, trunks: str) -> bool:
         return bool(self._db.one("SELECT 1 FROM features WHERE number = ? AND trunks = ?", number, trunks))
 

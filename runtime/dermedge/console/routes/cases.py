@@ -81,7 +81,7 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
 
     @app.get("/v1/cases/<int:number>/picture")
     def picture(number: int) -> Response:
-        frame = images.decode(device.cases.image(number))
+        frame = images.decode(device.cases.image(number), pictures.PREVIEW_SIDE)
         return Response(pictures.jpeg(frame, pictures.PICTURE_SIDE), mimetype="image/jpeg")
 
     @app.get("/v1/cases/<int:number>/thumbnail")
@@ -91,10 +91,11 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
     @app.get("/v1/cases/<int:number>/heat-map")
     def heat_map(number: int) -> Response:
         guess, classifier = revealed(number).verdict["label"], device.require_model().classifier
-        heat = classifier.heat_map(images.decode(device.cases.image(number)), guess) if guess else None
+        frame = images.decode(device.cases.image(number))
+        heat = classifier.heat_map(frame, guess) if guess else None
         if heat is None:
             abort(404, "the serving model has no heat map for this case")
-        return Response(pictures.overlay(heat), mimetype="image/png")
+        return Response(pictures.jpeg(pictures.with_heat(frame, heat), pictures.PICTURE_SIDE), mimetype="image/jpeg")
 
     @app.get("/v1/cases/<int:number>/similar")
     def similar(number: int) -> Response:
