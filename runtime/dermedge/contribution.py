@@ -1,44 +1,46 @@
-"""From sealed groups to the update in the outbox. Only groups' means are read here, never a case."""
+"""From sealed groups, or noisy sums, to the update in the outbox. No case is read here."""
 
 from collections import Counter
 from collections.abc import Iterable
 
+import msgspec
 import numpy as np
 
-from dermedge import names
+from dermedge import names, private_sums
 from dermedge.arrays import Array
-from dermedge.bundle import Bundle
+from dermedge.bundle import Bundle, digest
 from dermedge.device import Device
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import Points
 from dermedge.learning.sharing import shared_weights
 from dermedge.serving import Model
+from dermedge.store.outbox import Outbox
 
 MAX_TUNING_GROUPS = 100  # the newest of each class; the sums cover all
 
 
-def refresh_outbox(device: Device, model: Model) -> bool:
+def refresh_outbox(device: Device, model: Model, outbox: Outbox | None = None) -> bool:
     """Put a new update in the outbox if the groups have changed or the host asks for fresh weights."""
-    groups, outbox, bundle, release, fleet = (
-        device.groups,
-        device.outbox,
-        model.bundle,
-        device.release,
-        device.config.fleet,
-    )
-    revision = groups.revision
-    if not fleet or not revision:
+    groups, outbox, bundle, fleet = device.groups, outbox or device.outbox, model.bundle, device.config.fleet
+    if not fleet:
         return False
-    basis = f"{fleet.host_key} {fleet.device} {bundle.trunks} {revision} {release.tune_from if release else 0}"
-    if basis == outbox.basis:
+    release, revision, retractions = model.release and device.release, groups.revision, device.cases.retractions
+    if draw := private_sums.current(device, model) if device.config.privacy.epsilon else None:
+        content = digest(msgspec.msgpack.encode(draw.sums))
+    else:
+        content = f"{revision} {release.tune_from if release else 0}"
+    basis = f"{fleet.host_key} {fleet.device} {bundle.trunks} {content}"
+    if basis == outbox.basis or not (revision or private_sums.spent(device)):
         return False
-    sums, weights = summarise(groups.means(bundle.trunks), bundle, tune=release is not None)
+    if draw and not draw.sums and not outbox.sequence:
+        return False  # there is nothing to replace, and even an empty update would tell that a group was sealed
+    sums, weights = (draw.means, {}) if draw else summarise(groups.means(bundle.trunks), bundle, release is not None)
     with device.db.transaction():
-        if groups.revision != revision:
+        if (device.cases.retractions != retractions) if draw else (groups.revision != revision):
             return False  # a withdrawal came meanwhile, and has asked for another pass
         sequence, started_from = outbox.sequence + 1, release.number if release else 0
         update = Update(outbox.store_id, sequence, groups.withdrawals, bundle.trunks, started_from, sums, weights)
-        outbox.put(sequence, update.encode(), basis)
+        outbox.put(sequence, update.encode(fleet.weight_bits, fleet.weight_share), basis)
     return True
 
 

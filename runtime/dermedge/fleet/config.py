@@ -1,6 +1,7 @@
 """The settings for reaching a fleet, and for what may leave the device."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from dermedge.settings import Seconds, Section
 TOPIC_LEVEL = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 
 TopicLevel = Annotated[str, Meta(pattern=rf"^{TOPIC_LEVEL}\Z")]
+WeightBits = Annotated[int, Meta(ge=2, le=8)]
+WeightShare = Annotated[float, Meta(ge=0.05, le=1)]
 
 
 class BrokerConfig(Section):
@@ -28,6 +31,10 @@ class BrokerConfig(Section):
 class FleetConfig(BrokerConfig, kw_only=True):
     host_key: str
     device: TopicLevel | None = None
+    signing_key_file: Path | None = None  # from `dermedge join`; without it, the device makes a key of its own
+    publish_verdicts: bool = False  # they are health data
+    weight_bits: WeightBits = 8
+    weight_share: WeightShare = 1.0  # of the weights, drawn at random, that an update carries
 
     def __post_init__(self) -> None:
         self.host_key = self.host_key.strip().lower()
@@ -38,3 +45,11 @@ class FleetConfig(BrokerConfig, kw_only=True):
 class PrivacyConfig(Section):
     group_size: Annotated[int, Meta(ge=2, le=1000)] = 5
     examination_gap_seconds: Seconds = 900
+    epsilon: Annotated[float, Meta(ge=0.1, le=20)] | None = None  # for the device's whole life
+    delta: Annotated[float, Meta(ge=1e-12, le=1e-3)] = 1e-6
+    private_updates: Annotated[int, Meta(ge=1, le=20)] = 3  # that share the budget
+    private_cases: Annotated[int, Meta(ge=10)] = 1000  # labelled before the first
+
+    def __post_init__(self) -> None:
+        if self.epsilon and not find_spec("opendp"):
+            raise ValueError("""`epsilon` needs the `privacy` extra: in dermedge's folder, pip install ".[privacy]\"""")

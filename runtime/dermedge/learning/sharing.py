@@ -7,10 +7,11 @@ it can tell no more about a patient than the mean of that patient's group does.
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.learning.fitting import Points, Space, fit
+from dermedge.learning.fitting import PENALTY, Points, Space, fit
 from dermedge.learning.head import Head
 
 TRUST = 0.8  # the share of a class's scatter that is taken from this device's groups instead of the host's covariance
+FLEET_PENALTY = PENALTY / 2  # the host's, once the fleet has as many patients as the base
 
 
 def shared_weights(space: Space, released: Head, groups: Points) -> Array:
@@ -24,6 +25,6 @@ def shared_weights(space: Space, released: Head, groups: Points) -> Array:
     # The mean of n patients scatters 1/sqrt(n) as far as one patient does: stretch it back.
     stretched = centres + np.sqrt(TRUST * groups.counts)[:, None] * (groups.features - centres)
     spread = 1 - TRUST * (1 - 1 / np.bincount(groups.labels)[groups.labels])
-    plain = fit(space, released.clouds + own)
-    tuned = fit(space, released.clouds + Points(stretched, groups.labels, groups.counts, spread), start=plain)
+    plain = fit(space, released.clouds + own, penalty=FLEET_PENALTY)
+    tuned = fit(space, released.clouds + Points(stretched, groups.labels, groups.counts, spread), plain, FLEET_PENALTY)
     return (tuned - plain) * (1 + released.counts.sum() / own.counts.sum())

@@ -1,6 +1,6 @@
 """Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -25,12 +25,13 @@ class GroupStore:
     def __len__(self) -> int:
         return self._db.one("SELECT count(*) FROM sealed_groups")
 
-    def kin(self, shareable: Mapping[int, str]) -> list[groups.Kin]:
+    def kin(self, shareable: Mapping[int, str], among: Sequence[int] | None = None) -> list[groups.Kin]:
         """Every case, since any can tie two others to one patient; only `shareable` ones wait for a group."""
-        sql = """SELECT number, patient, lesion, examination, fingerprint,
+        only = "" if among is None else f"WHERE number IN ({', '.join(f'{number:d}' for number in among)})"
+        sql = f"""SELECT number, patient, lesion, examination, fingerprint,
                         CASE WHEN sealed_group IS NULL THEN label END,
                         fingerprint IN sent_images
-                 FROM cases ORDER BY number"""
+                 FROM cases {only} ORDER BY number"""
         cases = map(groups.Kin._make, self._db.query(sql))
         return [case._replace(waiting_as=shareable.get(case.number) if case.waiting_as else None) for case in cases]
 
@@ -52,7 +53,10 @@ class GroupStore:
         with self._db.transaction():
             self._db.query("DELETE FROM sealed_groups WHERE number = ?", number)
             self._db.increment("group_revision")
-            self._db.increment("withdrawals")
+            self.note_withdrawal()
+
+    def note_withdrawal(self) -> None:
+        self._db.increment("withdrawals")
 
     def means(self, trunks: str) -> Iterator[tuple[str, int, Array]]:
         """Label, patients and mean of each group, newest first.
