@@ -19,7 +19,6 @@ from dermedge.arrays import Array
 from dermedge.contribution import refresh_outbox
 from dermedge.device import Device
 from dermedge.errors import ImageError, InferenceError, UnknownCaseError
-from dermedge.fleet.messages import Release
 from dermedge.inference import images
 from dermedge.learning.head import Head
 from dermedge.learning.replay import restart
@@ -51,6 +50,7 @@ class Learner:
         self._background = ThreadPoolExecutor(1, "learning", _lower_priority)
         self._due = 0.0  # a first pass makes up for whatever a stop cut short
         self.outcome: str | None = None
+        self.upcoming: Model | None = None  # with other trunks, once the stored cases have features under them
         self.on_update: Callable[[], None] = lambda: None
         device.on_label = lambda urgent: self.request(0 if urgent else device.config.learning.delay_seconds)
 
@@ -94,12 +94,39 @@ class Learner:
                 self.request(RETRY_SECONDS)
                 raise
 
-    def install(self, release: Release) -> None:
-        """Verify, self-test and tune a downloaded release while the old model serves, then swap it in."""
+    def install(self, model: Model) -> None:
+        """Tune a release while the old model serves, then swap it in."""
         with self._working():
-            device = self._device
-            self._adopt(device.prepare(device.db.bundle(release.manifest), release, device.model))
-            log.info("serving release %d", release.number)
+            try:
+                self._adopt(model)
+            except Exception:
+                self.request(RETRY_SECONDS)  # it may serve already, with its update still to make
+                raise
+            log.info("serving release %d", model.release.number if model.release else 0)
+
+    def go_back(self, model: Model) -> None:
+        """At once and untuned, since the serving model gives no verdicts."""
+        with self._working():
+            while not self._device.serve(model, self._device.cases.retractions):
+                pass
+        self.request()
+
+    def embed(self, model: Model, number: int) -> None:
+        """Store a case's features under the model's trunks."""
+        cases = self._device.cases
+
+        def embed(image: bytes) -> Array:
+            return model.classifier.embedder.embed(images.decode(image))
+
+        # Slowed and not stopped: a release can carry another device's withdrawal, and the outbox waits behind it.
+        if self._should_rest() and not self._device.outbox.payload:
+            time.sleep(HOT_REST_SECONDS)
+        try:
+            cases.put_features(number, model.bundle.trunks, self._compute(embed, cases.image(number)))
+        except UnknownCaseError:
+            pass  # erased meanwhile
+        except (ImageError, InferenceError) as error:
+            log.warning("case %d is left out of learning: %s", number, error)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -131,10 +158,15 @@ class Learner:
         self._embed_missing(model)
         while not device.serve(*self._tune(model, previous)):
             pass
-        if device.config.fleet:
-            with device.db.transaction():
-                device.groups.seal(device.shareable(model), device.config.privacy.group_size)
-            if self._compute(refresh_outbox, device, model):
+        if not device.config.fleet or device.db.get("restored"):  # a backup does not know what was sent since
+            return
+        with device.db.transaction():
+            device.groups.seal(device.shareable(model), device.config.privacy.group_size)
+        if self._compute(refresh_outbox, device, model):
+            self.on_update()
+        if (upcoming := self.upcoming) and upcoming.bundle.trunks != model.bundle.trunks:
+            self._embed_missing(upcoming)
+            if self._compute(refresh_outbox, device, upcoming, device.outbox.upcoming):
                 self.on_update()
 
     def _tune(self, model: Model, previous: tuple[str, ...]) -> tuple[Model, int]:
@@ -142,6 +174,9 @@ class Learner:
         with device.db.transaction():
             retractions, serving = device.cases.retractions, device.model
             kept = serving if serving and serving.bundle is model.bundle and not device.head_is_stale else None
+            if device.config.study.frozen:
+                self.outcome = "frozen: the model stays as it is"
+                return kept or model.with_head(model.bundle.head), retractions
             learned_to = kept.learned_to if kept else 0
             lesson, held_back, newest = gather(device, model, learned_to)
         if not newest:
@@ -164,21 +199,8 @@ class Learner:
 
     def _embed_missing(self, model: Model) -> None:
         """Features for labelled cases that were captured under other trunks, or while inference was failing."""
-        cases, trunks = self._device.cases, model.bundle.trunks
-
-        def embed(image: bytes) -> Array:
-            return model.classifier.embedder.embed(images.decode(image))
-
-        for number in cases.lacking_features(trunks):
-            # Slowed and not stopped: a release can carry another device's withdrawal, and the outbox waits behind it.
-            if self._should_rest() and not self._device.outbox.payload:
-                time.sleep(HOT_REST_SECONDS)
-            try:
-                cases.put_features(number, trunks, self._compute(embed, cases.image(number)))
-            except UnknownCaseError:
-                pass  # erased meanwhile
-            except (ImageError, InferenceError) as error:
-                log.warning("case %d is left out of learning: %s", number, error)
+        for number in self._device.cases.lacking_features(model.bundle.trunks):
+            self.embed(model, number)
 
 
 def _lower_priority() -> None:

@@ -1,5 +1,7 @@
 """The model that serves: loading it, storing it and swapping it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -7,7 +9,7 @@ import msgspec
 from dermedge import names
 from dermedge.bundle import Bundle, HeadEntry, digest, pack_head, unpack_head
 from dermedge.config import Config
-from dermedge.errors import BundleError, ConfigError, NotReadyError
+from dermedge.errors import BundleError, ConfigError, NotReadyError, StoreError
 from dermedge.fleet.messages import Release
 from dermedge.inference.classifier import Classifier
 from dermedge.learning.head import Head
@@ -15,6 +17,8 @@ from dermedge.learning.screening import Scope
 from dermedge.problems import Problems
 from dermedge.store.cases import CaseStore
 from dermedge.store.database import Database
+
+MAX_DEATHS = 3  # in a row, while loading the same engine
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Model:
 class Serving:
     def __init__(self, config: Config, db: Database, problems: Problems) -> None:
         self.config, self.db, self.cases = config, db, CaseStore(db)
+        self._deadly: set[str] = set()
         self.model = self._load(problems)
 
     @property
@@ -57,8 +62,17 @@ class Serving:
     @property
     def highest_release(self) -> int:
         """Release numbers count for one host key."""
-        fleet, stored = self.config.fleet, self._stored_release()
+        fleet, stored = self.config.fleet, self.installed
         return stored.number if stored and (not fleet or fleet.host_key == self.db.get("release_key")) else 0
+
+    @property
+    def installed(self) -> Release | None:
+        return self._stored("release")
+
+    @property
+    def fallback(self) -> Release | None:
+        """The last good release before the installed one."""
+        return self._stored("fallback")
 
     def prepare(self, bundle: Bundle, release: Release | None, old: Model | None = None) -> Model:
         """A model that has passed its self-test. It shares the engine of `old` if the members are the same."""
@@ -66,7 +80,8 @@ class Serving:
         if old and old.bundle.members == bundle.members:
             bundle, embedder = replace(bundle, members=old.bundle.members), old.classifier.embedder
         else:
-            embedder = Classifier.load(bundle, config.threads).embedder
+            with self._counting_deaths(bundle.trunks):
+                embedder = Classifier.load(bundle, config.threads, int8=config.int8).embedder
         scope = replace(bundle.scope, admitted=(*bundle.scope.admitted, *config.admit_modalities))
         return Model(bundle, release, Classifier(embedder, replace(bundle, scope=scope), voting=config.voting))
 
@@ -77,9 +92,12 @@ class Serving:
                 return False
             old = self.model
             if model.release and self.config.fleet and (not old or old.bundle is not model.bundle):
-                self.db.set(release=msgspec.json.encode(model.release), release_key=self.config.fleet.host_key)
-                self.db.keep_bundles(model.release.manifest)
-                self.cases.keep_features(model.bundle.trunks)
+                fallback = self._fallback_from(model.release)
+                self.db.set(
+                    release=msgspec.json.encode(model.release),
+                    release_key=self.config.fleet.host_key,
+                    fallback=fallback and msgspec.json.encode(fallback),
+                )
             self.db.set(head=None, head_tensors=None, head_retractions=retractions)
             if model.tuned:
                 entry = pack_head(model.head, self._keep_head_tensors)
@@ -102,13 +120,38 @@ class Serving:
             raise NotReadyError("no model yet: the device is waiting for the host's first release")
         return self.model
 
-    def _stored_release(self) -> Release | None:
-        stored = self.db.get("release")
+    def _stored(self, name: str) -> Release | None:
+        stored = self.db.get(name)
         return msgspec.json.decode(stored, type=Release) if stored else None
+
+    def _fallback_from(self, release: Release) -> Release | None:
+        """The serving release takes the place of the fallback only once it has given a verdict."""
+        old, latest = self.release, self.db.query("SELECT release, status FROM cases ORDER BY number DESC LIMIT 1")
+        proven = old and any(number == old.number and not status.startswith("error") for number, status in latest)
+        choices = (old, self.fallback) if proven else (self.fallback, old)
+        return next((own for own in choices if old and own and release.clean_from <= own.number < release.number), None)
+
+    @contextmanager
+    def _counting_deaths(self, trunks: str) -> Iterator[None]:
+        """An engine that crashes the process, or takes all memory, must not do so for ever."""
+        if not self.config.fleet:
+            yield
+            return
+        name = f"deaths {trunks}"
+        try:
+            if (deaths := self.db.get(name, 0)) >= MAX_DEATHS or trunks in self._deadly:
+                self._deadly.add(trunks)
+                raise BundleError(f"the daemon died {MAX_DEATHS} times while loading it")
+            with suppress(StoreError):  # a full disk must not keep the model from serving
+                self.db.set(**{name: deaths + 1})
+            yield
+        finally:
+            with suppress(StoreError):
+                self.db.query("DELETE FROM state WHERE name = ?", name)
 
     def _load(self, problems: Problems) -> Model | None:
         """In a fleet, the installed release; else the configured bundle."""
-        config, release = self.config, self._stored_release()
+        config, release = self.config, self.installed
         # Read even if it will not serve: a wrong setting should not lie hidden until it is needed.
         bundle = Bundle.read(config.model) if config.model else None
         if release and (config.fleet or not bundle):
@@ -118,6 +161,9 @@ class Serving:
                 if not config.fleet:
                     raise
                 problems.report("release", f"release {release.number} cannot serve, and is fetched again: {error}")
+            if fallback := self.fallback:
+                with suppress(BundleError):
+                    return self._restore(self.db.bundle(fallback.manifest), fallback, problems)
         known = bundle.scope.modality.classes if bundle and bundle.scope.modality else ()
         if bundle and -1 in names.positions(config.admit_modalities, known):
             raise ConfigError(f"admit_modalities: the bundle's modalities are {', '.join(known) or 'none'}")

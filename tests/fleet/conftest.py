@@ -27,7 +27,7 @@ class Fleet:
         eventually(self._listening)
         self._config = folder / "host.toml"
         self._config.write_text(
-            f'state = "host"\nround_seconds = 0.3\n[fleet]\nbroker = "mqtt://127.0.0.1:{self.port}"\n'
+            f'state = "host"\nround_seconds = 0.3\nport = 0\n[fleet]\nbroker = "mqtt://127.0.0.1:{self.port}"\n'
         )
         self.key = self.operator("key").strip()
         self.tap = Client(CallbackAPIVersion.VERSION2)

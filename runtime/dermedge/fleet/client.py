@@ -1,4 +1,4 @@
-"""The device's side of the protocol: offer the outbox until the host confirms it, and install newer releases."""
+"""The device's side of the protocol: one loop that hands what it hears to the uplink and the follower."""
 
 import logging
 import threading
@@ -7,136 +7,143 @@ import time
 import msgspec
 
 from dermedge.device import Device
-from dermedge.errors import DermedgeError, MessageError
+from dermedge.errors import MessageError
+from dermedge.fleet import canary
 from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.download import Download
+from dermedge.fleet.follower import Follower
 from dermedge.fleet.link import CONNECTED, Event, Link, certified_name
-from dermedge.fleet.messages import Chunk, Receipt, Release, Status, Topics, decode
+from dermedge.fleet.messages import Call, Chunk, Receipt, Report, Standing, Status, Topics, Trial, decode
+from dermedge.fleet.retry import Retry
 from dermedge.fleet.signing import verify
+from dermedge.fleet.uplink import Uplink
 from dermedge.learner import Learner
 from dermedge.problems import Problems
 from dermedge.reviewer import Reviewer
+from dermedge.store.case import Case
 
 log = logging.getLogger(__name__)
 
-
-class _Retry:
-    """Due at once, and then after waits that double."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self, wait: float = 0) -> None:
-        self._next, self._wait = time.monotonic() + wait, 2.0
-
-    @property
-    def unanswered(self) -> bool:
-        """For half a minute or so."""
-        return self._wait > 30
-
-    def due(self) -> bool:
-        if time.monotonic() < self._next:
-            return False
-        self._next, self._wait = time.monotonic() + self._wait, min(2 * self._wait, 120)
-        return True
+STATUS_SECONDS = 60  # a broker may drop one, or lose what it retains
+STALL_SECONDS = 3
+EVENTS_A_TURN = 64
 
 
 class FleetClient:
     def __init__(
         self, config: FleetConfig, device: Device, learner: Learner, reviewer: Reviewer, problems: Problems
     ) -> None:
-        self._key, self._device, self._learner, self._problems = config.host_key, device, learner, problems
-        self._reviewer = reviewer
+        self._device, self._reviewer, self._problems = device, reviewer, problems
         self.name = config.device or certified_name(config) or device.outbox.store_id
         self._topics = topics = Topics(config.name)
         self._offline = Event(topics.up(self.name, "status"), msgspec.json.encode(Status(online=False)))
         self.link = Link(config, [topics.release, topics.down(self.name, "+")], will=self._offline)
-        self._download: Download | None = None
-        self._offered = 0
-        self._offer, self._fetch = _Retry(), _Retry()
+        self.follower = Follower(config, device, learner, problems)
+        self._uplink = Uplink(self.name, self.link, device, learner, problems)
+        self._fetch = Retry()
+        self._fetching: Download | None = None
         self._told: Status | None = None
+        self._reported: Report | None = None
+        self._tell_at = self._count_at = 0.0
+        self._judges: tuple[object, list[str]] = (None, [])  # what they were counted from, and the classes
         learner.on_update = self.link.wake
+        if config.publish_verdicts:
+            device.on_verdict = self._publish_verdict
 
     def run(self, stop: threading.Event) -> None:
+        busy = True
         with self.link:
             while not stop.is_set():
                 with self._problems.watch("fleet"):
-                    if event := self.link.receive(timeout=1):
-                        self._handle(event)
+                    self._listen(0 if busy else 1)
+                with self._problems.watch("installing"):
+                    busy = False
+                    busy = self.follower.step()
+                with self._problems.watch("sending"):
                     if self.link.connected:
-                        self._offer_update()
-                        self._request_chunks()
-                        self._tell_status()
+                        self._speak()
             self.link.send(*self._offline, retain=True)
 
-    def _handle(self, event: Event) -> None:
-        kind = event.topic.rpartition("/")[2]
-        try:
-            if event is CONNECTED:
-                self._told = None
-                self._hurry()
-            elif event.topic == self._topics.release and event.payload:
-                self._consider(verify(event.payload, Release, self._key))
-            elif kind == "chunk" and self._download:
-                if self._download.receive(decode(event.payload, Chunk, packed=True)):
-                    self._fetch.reset(0 if self._download.answered else 5)
-            elif kind == "receipt":
-                self._take_receipt(verify(event.payload, Receipt, self._key))
-            if self._download and self._download.done:
-                release, self._download = self._download.release, None
-                self._learner.install(release)
-                self._problems.clear("release")
-        except DermedgeError as error:
-            if kind == "receipt":
-                log.warning("ignored a message: %s", error)
+    def _listen(self, timeout: float) -> None:
+        for turn in range(EVENTS_A_TURN):
+            if not (event := self.link.receive(0 if turn else timeout)):
                 return
-            if not isinstance(error, MessageError):
-                self._download = None  # tried again when the host next announces it
-            self._problems.report("release", f"refused a release: {error}")
+            try:
+                self._handle(event)
+            except MessageError as error:
+                if event.topic == self._topics.release:
+                    self._problems.report("release", f"refused a release: {error}")
+                else:
+                    log.warning("ignored a message: %s", error)
 
-    def _consider(self, release: Release) -> None:
-        current = self._download.release if self._download else self._device.release
-        number = current.number if current else self._device.highest_release
-        if release.number < number or (current and release.number == number and release != current):
-            raise MessageError(f"number {release.number} is not newer than release {number}")
-        self._hurry()  # the host is there
-        if release != current:
-            self._download = Download(release, self._device.db)
-        elif not self._download:
-            self._problems.clear("release")
+    def _handle(self, event: Event) -> None:
+        kind, follower, uplink = event.topic.rpartition("/")[2], self.follower, self._uplink
+        if event is CONNECTED:
+            self._told = None
+            uplink.greet()
+            self._hurry()
+        elif event.topic == self._topics.release and event.payload:
+            follower.consider(event.payload)
+            self._hurry()  # the host is there
+        elif kind == "chunk":
+            if follower.take_chunk(decode(event.payload, Chunk, packed=True)) and (download := follower.download):
+                self._fetch.reset(0 if download.answered else STALL_SECONDS)
+        elif kind == "receipt":
+            uplink.take_receipt(verify(event.payload, Receipt, follower.host_key))
+        elif kind == "standing":
+            uplink.take_standing(verify(event.payload, Standing, follower.host_key))
+        elif kind == "call":
+            uplink.greet(verify(event.payload, Call, follower.host_key).token)
+        elif kind == "trial":
+            follower.take_trial(trial := verify(event.payload, Trial, follower.host_key))
+            if follower.report and follower.report.trial == trial:
+                self._reported = None
 
     def _hurry(self) -> None:
-        self._offer.reset()
+        self._uplink.hurry()
         self._fetch.reset()
 
-    def _take_receipt(self, receipt: Receipt) -> None:
-        outbox = self._device.outbox
-        if receipt.store == outbox.store_id:
-            if receipt.refusal and receipt.refusal != outbox.refusal:
-                log.warning("the host refused update %d: %s", receipt.sequence, receipt.refusal)
-            outbox.answer(receipt.sequence, receipt.refusal)
-
-    def _offer_update(self) -> None:
-        outbox = self._device.outbox
-        if (sequence := outbox.sequence) != self._offered:
-            self._offered = sequence
-            self._offer.reset()
-        if self._offer.due() and (payload := outbox.payload):
-            self.link.send(self._topics.up(self.name, "update"), payload)
+    def _speak(self) -> None:
+        self._uplink.send(self.follower.announcement)
+        self._request_chunks()
+        self._tell_status()
+        if (report := self.follower.report) and report is not self._reported:
+            self._reported = report
+            self._uplink.say(report)
 
     def _request_chunks(self) -> None:
-        if self._download and self._fetch.due():
-            self.link.send(self._topics.up(self.name, "fetch"), msgspec.json.encode(self._download.request()))
-        if self._download and self._fetch.unanswered:
+        if (download := self.follower.download) is not self._fetching:
+            self._fetching = download
+            self._fetch.reset()
+        if download and not download.done and self._fetch.due():
+            self.link.send(self._topics.up(self.name, "fetch"), msgspec.json.encode(download.request()))
+        if download and self._fetch.unanswered:
             hint = f"is `dermedge-host serve` running, and does the broker let this device write as {self.name}?"
-            self._problems.report("download", f"release {self._download.release.number} does not arrive: {hint}")
+            self._problems.report("download", f"the host's bundle does not arrive: {hint}")
         else:
             self._problems.clear("download")
 
     def _tell_status(self) -> None:
         # Other problems can name a file or a case, so only this one leaves the device.
         release, problem = self._device.release, self._problems.current.get("release")
-        status = Status(True, release.number if release else None, problem and problem[:500], self._reviewer.drift)
-        if status != self._told:
-            self._told = status
+        number, drift = release.number if release else None, self._reviewer.drift
+        status = Status(True, number, problem and problem[:500], drift, self._judged_classes())
+        if status != self._told or time.monotonic() >= self._tell_at:
+            self._told, self._tell_at = status, time.monotonic() + STATUS_SECONDS
             self.link.send(self._topics.up(self.name, "status"), msgspec.json.encode(status), retain=True)
+
+    def _judged_classes(self) -> list[str] | None:
+        device, model = self._device, self._device.model
+        if not model or device.config.study.frozen:
+            return None
+        basis = model.bundle.head.classes, model.bundle.trunks, device.db.get("labels"), device.cases.retractions
+        if basis != self._judges[0] and time.monotonic() >= self._count_at:
+            started, classes = time.monotonic(), sorted(set(canary.jury(device, model).values()))
+            self._judges = basis, classes
+            self._count_at = started + 100 * (time.monotonic() - started)  # so counting takes 1% of a core at most
+        return self._judges[1]
+
+    def _publish_verdict(self, case: Case) -> None:
+        verdict = {key: case.verdict.get(key) for key in ("status", "label", "probabilities", "refer")}
+        message = {"case": case.number, "captured_at": case.captured_at, "release": case.release, **verdict}
+        self.link.send(self._topics.up(self.name, "verdict"), msgspec.json.encode(message))

@@ -1,28 +1,23 @@
 """Commands that run a fleet."""
 
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from dermedge.commands import Args, Command, print_json, stop_on_signal
-from dermedge.tables import table
+from dermedge.commands import Args, Command, stop_on_signal
+from dermedge_host.cli import releases
 from dermedge_host.cli.options import host_state
-from dermedge_host.errors import DataError
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 
 
 def register(command: Command) -> None:
     command(key, state=True)
-    add = command(publish, state=True)
-    add("bundle", type=Path, metavar="BUNDLE")
-    add("--validation", type=Path, metavar="DATA", help="default: the list that train wrote beside the bundle")
+    command(rotate, state=True)
     command(serve, state=True)("--broker", metavar="URL", help="default mqtt://127.0.0.1:1883")
-    command(status, state=True)("--json", action="store_true")
+    releases.register(command)
     command(approve, state=True)("name", metavar="CLASS")
+    add = command(mark, state=True)
+    add("name", metavar="CLASS")
+    add("nature", choices=["benign", "malignant"], type=str.lower)
     add = command(rename, state=True)
     add("old", metavar="OLD")
     add("new", metavar="NEW")
@@ -37,29 +32,20 @@ def key(args: Args) -> None:
         print(state.public_key)
 
 
-def publish(args: Args) -> None:
-    """hand a trained bundle to the fleet"""
-    from dermedge.bundle import Bundle
-    from dermedge_host import data
-    from dermedge_host.fleet import publishing
+def rotate(args: Args) -> None:
+    """replace the signing key; devices follow by themselves"""
+    from dermedge_host.fleet import decisions
 
-    bundle, listed = Bundle.read(args.bundle), publishing.validation_beside(args.bundle)
-    source = args.validation or (listed if listed.exists() else None)
-    try:
-        validation = data.load(source) if source else []
-    except DataError as error:
-        raise DataError(f"{error}\nthat is the validation data; name other images with --validation") from error
-    with host_state(args, create=True) as (_, state):
-        release = publishing.publish(state, bundle, validation)
-    print(
-        f"`dermedge-host serve` hands out release {release.number}" if release else "the fleet already has this bundle"
-    )
+    with host_state(args) as (_, state):
+        print(decisions.rotate(state))
+    log.info("make a new backup: devices will not accept the key in an older one")
 
 
 def serve(args: Args) -> None:
     """take updates, aggregate them and hand out releases"""
     from dermedge.files import locked
     from dermedge_host.fleet.server import Server
+    from dermedge_host.page.app import fleet_page
 
     stop = stop_on_signal()
     with (
@@ -70,37 +56,17 @@ def serve(args: Args) -> None:
         log.info("serving %s with host_key %s", state.folder, state.public_key)
         if not state.release:
             log.info("there is no release until `dermedge-host publish BUNDLE`")
-        server.run(stop)
+        with fleet_page(settings, lambda: server.link.problem):
+            server.run(stop)
 
 
-def status(args: Args) -> None:
-    """show the latest releases, the devices, and new classes that wait for approval"""
+def mark(args: Args) -> None:
+    """say whether a class is benign, or counts toward referral"""
+    from dermedge_host.fleet import decisions
+
     with host_state(args) as (_, state):
-        releases, devices, proposed = state.releases(10), state.devices(), state.proposed()
-        objection = state.db.get("objection")
-    if args.json:
-        return print_json({"releases": releases, "devices": devices, "proposed": proposed, "objection": objection})
-    history = [
-        (r["number"], r["made_at"], len(r["classes"]), len(r["updates"]), r["balanced_accuracy"]) for r in releases
-    ]
-    print(table([("release", "made", "classes", "updates", "balanced accuracy on validation"), *history]), end="\n\n")
-    rows = [
-        (
-            d["device"],
-            "yes" if d["online"] else "no",
-            d["release"],
-            d["update"],
-            sum(d["patients"].values()),
-            d["drift"],
-            d["problem"],
-        )
-        for d in devices
-    ]
-    print(table([("device", "online", "release", "update", "patients", "drift", "problem"), *rows]))
-    if proposed:
-        print(f"\nnew classes that wait for `dermedge-host approve`: {', '.join(proposed)}")
-    if objection:
-        print(f"\nthe last round's candidate was refused: {objection}")
+        decisions.mark(state, args.name, args.nature == "benign")
+    print(f"marked {args.nature} from the next release on")
 
 
 def approve(args: Args) -> None:

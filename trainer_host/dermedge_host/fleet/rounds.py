@@ -1,131 +1,169 @@
-"""A round: aggregate the latest updates, check the result, and record a release if it differs from the last.
+"""A round: aggregate the latest updates, and stage the result if it differs from the serving release.
 
-- A candidate must be no worse than the base, nor than the last release. If it is, new updates that do harm on
-  their own are set aside. If it still is, the last release stays.
-- After a withdrawal, the last release cannot stay and is no yardstick. All weights are dropped, and the base is
-  the last resort.
+- A candidate must be no worse than the base, the last release and the best release.
+- After a withdrawal the last release cannot stay and is no yardstick. A release follows at once, without weights and
+  without canaries, and the base is the last resort. It lets in nothing that was being kept out.
+- A newly published base takes over once it covers every class and passes the gate. Until then the serving base
+  goes on learning.
 - Devices are asked for fresh weights only when class counts have moved, so rounds stop soon after labels do.
 """
 
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from datetime import datetime, timezone
+from collections.abc import Mapping
 
-import msgspec
-
-from dermedge.bundle import Bundle
-from dermedge.errors import MessageError
+from dermedge import names
+from dermedge.fleet.comparison import Entrant
 from dermedge.fleet.messages import Release
-from dermedge.learning.calibration import recalibrated
-from dermedge.learning.examples import balanced_accuracy
-from dermedge.learning.head import Head
-from dermedge_host.fleet import gate
-from dermedge_host.fleet.aggregation import Aggregator
+from dermedge.learning.examples import Examples
+from dermedge_host.config import HostConfig
+from dermedge_host.errors import FleetError
+from dermedge_host.fleet import audit, gate, history, staging
+from dermedge_host.fleet.candidates import Maker
+from dermedge_host.fleet.history import Source
 from dermedge_host.fleet.state import HostState
 
 log = logging.getLogger(__name__)
 
-RETUNE_AFTER_GROWTH = 1.2  # of any class's count
 
-
-def close_round(state: HostState) -> Release | None:
-    """The new release, if there is one. One transaction, so no update or withdrawal can slip in halfway."""
-    with state.db.transaction():
+def close_round(state: HostState, config: HostConfig | None = None) -> Release | None:
+    """The new release, if there is one yet. One transaction, so no update or withdrawal can slip in halfway."""
+    db, config = state.db, config or HostConfig()
+    with db.transaction():
         if not state.round_is_due:
             return None
-        release = _Round(state).close()
-        state.db.set(changes_settled=state.db.get("changes"), restart=False)
-    if release:
-        log.info("release %d", release.number)
-    return release
+        last, restart = state.release, db.get("restart")
+        db.set(changes_settled=db.get("changes"), restart=False)
+        complete = False
+        if restart or not last:
+            guarded = db.get("held") or not config.releases.automatic or state.candidate()
+            vetted = _released(state) if last and guarded else None
+            reason = "something was withdrawn, renamed or marked" if last else "the first bundle"
+            _start_afresh(state, config, db.get("base"), vetted, reason)
+            complete = vetted is None
+        if not _try_upcoming(state, config) and not complete:
+            _try_serving_base(state, config)
+        history.tidy(state)
+        release = state.release
+        return release if release and (not last or release.number != last.number) else None
 
 
-class _Round:
-    def __init__(self, state: HostState) -> None:
-        self._state, self._db = state, state.db
-        self._base = base = state.base()
-        self._aggregator, self._validation = Aggregator(base), state.validation(base)
-        self._last = state.release
-        self._number = self._last.number + 1 if self._last else 1
-        self._restart = bool(self._db.get("restart")) or not self._last
-        self._weights_from = self._number if self._restart else self._db.get("weights_from")
-        self._references = [base.head]
-        if self._last and not self._restart:
-            self._references.append(self._db.bundle(self._last.manifest).head)
+def rollback(state: HostState, config: HostConfig, number: int | None = None) -> Release:
+    """Serve an earlier release again under a new number, and pause releases until `promote` or `publish`.
 
-    def close(self) -> Release | None:
-        self._set_aside_misshapen()
-        head, objection = self._try(devices := self._devices(), self._references)
-        if objection:
-            self._set_aside_harmful()
-            head, objection = self._try(devices := self._devices(), self._references)
-        self._db.set(objection=objection)
-        if objection:
-            log.warning("the round's candidate is refused: %s", objection)
-            if not self._restart:
-                return None
-            head, devices = self._base.head, []
-        return self._record(replace(self._base, head=head), devices)
+    If its bundle is gone, as after any withdrawal, it is made again from what still stands of the updates in it.
+    """
+    db = state.db
+    with db.transaction():
+        if db.get("restored"):
+            raise FleetError("the restored host has not heard its devices yet; is `dermedge-host serve` running?")
+        if not (last := state.release):
+            raise FleetError("nothing is released yet")
+        found = state.releases(1, last.number - 1 if number is None else number)
+        if not found or number not in (None, found[0]["number"]) or number == last.number:
+            raise FleetError(f"there is no earlier release{'' if number is None else f' {number}'}")
+        target = found[0]["number"]
+        draft = history.draft_of(state, target)
+        if not state.bases.trunks(draft.base):
+            raise FleetError(f"the bundle behind release {target} is no longer here; publish it again")
+        audit.note(db, "rollback", to=target)
+        withdrawn = bool(db.get("restart"))
+        db.set(held=True, upcoming=None, restart=False)
+        db.query("DELETE FROM retired_classes")
+        db.query("UPDATE releases SET kept = 0 WHERE number > ?", target)
+        if found[0]["kept"]:
+            history.record(state, draft, f"rollback to {target}", retune=True, clean=True)
+        else:
+            how = "without what was withdrawn since" if withdrawn or target < last.clean_from else "from its updates"
+            _start_afresh(
+                state, config, draft.base, draft.sources, f"rollback to {target}, made again {how}", always=True
+            )
+        assert state.release
+        return state.release
 
-    def _devices(self, condition: str = "1") -> list[str]:
-        sql = f"SELECT device FROM updates WHERE set_aside IS NULL AND {condition} ORDER BY device"
-        return [device for (device,) in self._db.query(sql)]
 
-    def _try(self, devices: Sequence[str], references: Sequence[Head]) -> tuple[Head, str | None]:
-        space, validation = self._base.space, self._validation
-        head = self._aggregator.aggregate(self._state.updates(devices), self._state.approved, self._weights_from)
-        if head is not self._base.head:
-            head = recalibrated(space, head, validation)
-        objections = (gate.objection(space, head, reference, validation) for reference in references)
-        return head, next(filter(None, objections), None)
+def _released(state: HostState) -> Mapping[str, Source]:
+    return history.draft_of(state, state.release.number).sources if state.release else {}
 
-    def _set_aside_misshapen(self) -> None:
-        """An update that came before its base could not be measured then."""
-        for device, update in zip(
-            devices := self._devices("NOT in_release"), self._state.updates(devices), strict=True
-        ):
-            try:
-                self._state.check_shapes(update)
-                if update.trunks != self._base.trunks:
-                    raise MessageError("it is for other trunks; the device sends another once it has the release")
-            except MessageError as error:
-                self._set_aside(device, str(error))
 
-    def _set_aside_harmful(self) -> None:
-        for device in self._devices("1" if self._restart else "NOT in_release"):
-            if objection := self._try([device], [self._base.head])[1]:
-                self._set_aside(device, f"with it, {objection}")
+def _start_afresh(
+    state: HostState,
+    config: HostConfig,
+    base: str,
+    vetted: Mapping[str, Source] | None,
+    reason: str,
+    always: bool = False,
+) -> None:
+    """With `vetted`, only from those devices, and only if they claim no more patients than they did then."""
+    maker = Maker(state, config.aggregation, base, history.next_number(state))
+    maker.screen({})
+    if vetted is not None:
+        maker.sources = {
+            device: own
+            for device, own in maker.sources.items()
+            if (then := vetted.get(device)) and (then.patients is None or (own.patients or 0) <= then.patients)
+        }
+    candidate, harm = maker.make({})
+    if harm:
+        log.warning("the round's candidate is refused, and the base serves: %s", harm)
+        candidate, maker.sources = maker.plain, {}
+    draft, last = maker.store(candidate), state.release
+    if always or not last or last.manifest != draft.manifest or last.number <= state.db.get("highest_seen", 0):
+        history.record(state, draft, reason, retune=True, clean=True)
+    else:  # what was taken back had not been released
+        state.db.query("UPDATE releases SET kept = 1 WHERE number = ?", last.number)
+        history.drop_candidate(state)
+    state.db.set(objection=harm)
 
-    def _set_aside(self, device: str, reason: str) -> None:
-        log.warning("the update of %s is set aside: %s", device, reason)
-        self._db.query("UPDATE updates SET set_aside = ? WHERE device = ?", f"update set aside: {reason}", device)
 
-    def _record(self, bundle: Bundle, devices: Sequence[str]) -> Release | None:
-        db, head, last = self._db, bundle.head, self._last
-        manifest = db.put_bundle(bundle)
-        db.query("UPDATE updates SET in_release = (? AND set_aside IS NULL)", bool(devices))
-        if last and last.manifest == manifest:
-            return None
-        counts = dict(zip(head.classes, head.counts.tolist(), strict=True))
-        tuned_for = json.loads(db.get("tuned_for", "{}"))
-        tune_from = last.tune_from if last else 0
-        if self._restart or any(count > RETUNE_AFTER_GROWTH * tuned_for.get(name, 0) for name, count in counts.items()):
-            # Weights from the previous call stay good until the next; older ones expire.
-            db.set(tuned_for=json.dumps(counts), weights_from=max(self._weights_from, tune_from))
-            tune_from = self._number
-        release = Release(self._number, manifest, len(db.part(manifest) or b""), tune_from)
-        validation = self._validation
-        db.insert(
-            "releases",
-            number=release.number,
-            made_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            manifest=manifest,
-            classes=json.dumps(head.classes),
-            updates=json.dumps(dict(db.query("SELECT device, sequence FROM updates WHERE in_release"))),
-            balanced_accuracy=balanced_accuracy(bundle.space, head, validation) if validation.labels else None,
-        )
-        db.set(release=msgspec.json.encode(release))
-        db.keep_bundles(db.get("base"), manifest)
-        return release
+def _try_serving_base(state: HostState, config: HostConfig) -> None:
+    assert state.release
+    released = _released(state)
+    maker = Maker(state, config.aggregation, state.db.get("base"), state.db.get("weights_from", 0))
+    outliers = maker.screen(released)
+    candidate, objection = maker.make(released)
+    if not released.keys() & outliers:  # else earlier releases rest on an update that is no longer believed
+        objection = objection or _worse_than_releases(state, candidate, maker.plain.cases, same_base=True)
+    if (draft := maker.store(candidate)).manifest == state.release.manifest:
+        history.drop_candidate(state)
+        state.db.set(objection=None)
+    elif draft.manifest != state.db.one("SELECT manifest FROM candidates"):
+        staging.stage(state, config.releases, draft, gate.unseen(candidate), objection)
+
+
+def _try_upcoming(state: HostState, config: HostConfig) -> bool:
+    """Whether the upcoming base has given this round's candidate."""
+    db = state.db
+    if not (base := db.get("upcoming")) or db.get("upcoming_stopped"):
+        return False
+    maker = Maker(state, config.aggregation, base, history.next_number(state))
+    maker.screen({})
+    candidate, objection = maker.make({})
+    covered = [*candidate.head.classes, *(name for (name,) in db.query("SELECT name FROM retired_classes"))]
+    missing = [name for name in state.released_classes() if not names.among(name, covered)]
+    if forced := db.get("upcoming_forced"):
+        objection = None
+    elif not missing and not objection:
+        former = state.bases.validation(base, state.base().width, former=True)
+        objection = _worse_than_releases(state, candidate, former, same_base=False)
+    if objection and objection != db.get("upcoming_objection"):
+        audit.note(db, "refusal", base=base, reason=objection)
+    db.set(upcoming_missing=json.dumps(missing), upcoming_objection=objection)
+    if missing or objection:
+        return False
+    if forced:
+        history.record(state, maker.store(candidate), "published by force")
+    else:
+        staging.stage(state, config.releases, maker.store(candidate), gate.unseen(candidate), None)
+    return True
+
+
+def _worse_than_releases(state: HostState, candidate: Entrant, cases: Examples, same_base: bool) -> str | None:
+    """`cases` are the candidate's validation images, in the feature space that serves."""
+    assert state.release
+    for number in dict.fromkeys(filter(None, [state.release.number, history.best(state)])):
+        bundle = state.db.bundle(history.draft_of(state, number).manifest)
+        reference = Entrant(candidate.space if same_base else bundle.space, bundle.head, cases)
+        if objection := gate.objection(candidate, reference):
+            return f"against release {number}, {objection}"
+    return None

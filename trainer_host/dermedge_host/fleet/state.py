@@ -1,61 +1,76 @@
-"""The host's durable state: its key, the base, each device's latest update, and the releases.
+"""The host's durable state: its key, the bases, each device's latest updates, and the releases.
 
 `serve` and the operator's commands may use it at once. Whatever should lead to a round raises `changes`.
 """
 
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dermedge import names
-from dermedge.bundle import Bundle
-from dermedge.errors import MessageError, StoreError
-from dermedge.files import locked, write_atomically
+from dermedge.bundle import Bundle, digest
+from dermedge.errors import MessageError
+from dermedge.fleet.config import TOPIC_LEVEL
 from dermedge.fleet.messages import Release, Status
+from dermedge.fleet.signing import Signer
 from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples
 from dermedge.store.database import Database
 from dermedge_host.errors import FleetError
-from dermedge_host.fleet.renaming import renamed
+from dermedge_host.fleet import audit, keys
+from dermedge_host.fleet.bases import Bases
+from dermedge_host.fleet.registry import MAX_DEVICES, Registry
 
-MAX_DEVICES = 100_000
+UNSIGNED = Signer()
+
+
+class Updates(Mapping[str, Update]):
+    """By device. Each is read when it is asked for, so that memory does not grow with the fleet."""
+
+    def __init__(self, db: Database, ids: Mapping[str, int]) -> None:
+        self._db, self._ids = db, ids
+
+    def __getitem__(self, device: str) -> Update:
+        return Update.decode(self._db.one("SELECT data FROM payloads WHERE id = ?", self._ids[device]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
 
 
 class HostState:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.db = Database(folder / "host.sqlite", Path(__file__).with_name("schemas"))
+        self.db = db = Database(folder / "host.sqlite", Path(__file__).with_name("schemas"))
+        self.bases, self.registry = Bases(db), Registry(db)
+        with db.transaction():  # what schema 2 wants from a payload, and SQL cannot read
+            for (number,) in db.query("SELECT id FROM updates WHERE trunks IS NULL"):
+                payload = db.one("SELECT data FROM payloads WHERE id = ?", number)
+                found = Update.decode(payload).trunks, digest(payload)
+                db.query("UPDATE updates SET trunks = ?, sha256 = ? WHERE id = ?", *found, number)
 
     def close(self) -> None:
         self.db.close()
 
-    @cached_property
+    @property
+    def keyring(self) -> keys.Keyring:
+        """Read each time, since another process may have rotated it."""
+        return keys.load(self.folder, may_create=not self.release)
+
+    @property
     def key(self) -> Ed25519PrivateKey:
-        path = self.folder / "signing-key.pem"
-        with locked(self.folder / "key.lock"):
-            if not path.exists():
-                if self.release:
-                    raise StoreError(f"{path} is missing, and devices trust no other key: restore it from a backup")
-                form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-                write_atomically(path, Ed25519PrivateKey.generate().private_bytes(*form), mode=0o600)
-        try:
-            if isinstance(key := serialization.load_pem_private_key(path.read_bytes(), None), Ed25519PrivateKey):
-                return key
-        except (ValueError, TypeError):
-            pass
-        raise StoreError(f"{path} is not an unencrypted Ed25519 key in PEM form")
+        return self.keyring.key
 
     @property
     def public_key(self) -> str:
-        return self.key.public_key().public_bytes(serialization.Encoding.Raw, serialization.PublicFormat.Raw).hex()
+        return self.keyring.public
 
     @property
     def release(self) -> Release | None:
@@ -63,114 +78,142 @@ class HostState:
         return msgspec.json.decode(stored, type=Release) if stored else None
 
     @property
+    def on_trial(self) -> str | None:
+        """The manifest of the candidate that canaries are trying."""
+        return None if self.db.get("restart") else self.db.one("SELECT manifest FROM candidates WHERE stage = 'trial'")
+
+    @property
     def round_is_due(self) -> bool:
-        return bool(self.db.get("base")) and self.db.get("changes", 0) != self.db.get("changes_settled", 0)
+        db = self.db
+        changed = db.get("changes", 0) != db.get("changes_settled", 0)
+        return changed and bool(db.get("base")) and not db.get("restored") and not self.on_trial
+
+    def note_change(self, restart: bool = False) -> None:
+        """`restart`: all releases so far, and all weights tuned against them, hold something that must go."""
+        self.db.increment("changes")
+        if restart:
+            self.db.set(restart=True)
+            self.db.query("UPDATE releases SET kept = 0 WHERE kept")
 
     def set_base(self, bundle: Bundle, validation: Examples) -> None:
+        """At once and unchecked: for the first bundle, or the same one with other validation images."""
         with self.db.transaction():
-            self.db.set(
-                base=self.db.put_bundle(bundle),
-                base_shape=json.dumps([bundle.trunks, bundle.width, len(bundle.members)]),
-                validation_labels=json.dumps(validation.labels),
-                validation_features=validation.features.astype("<f4").tobytes(),
-            )
-            self.db.query("UPDATE updates SET set_aside = NULL, in_release = 0")
-            self.note_change(restart=True)
+            self.db.set(base=self.bases.put(bundle, validation), upcoming=None)
+            self.db.query("UPDATE updates SET set_aside = NULL")
+            self.db.query("DELETE FROM candidates")
+            self.note_change()
 
     def base(self) -> Bundle:
-        """The published bundle, with the operator's names and admissions."""
         if not self.db.get("base"):
             raise FleetError("nothing is published yet; run `dermedge-host publish BUNDLE`")
-        bundle = self.db.bundle(self.db.get("base"))
-        more = [name for (name,) in self.db.query("SELECT name FROM admitted_modalities ORDER BY name")]
-        scope = replace(bundle.scope, admitted=names.distinct([*bundle.scope.admitted, *more]))
-        head = renamed(bundle.space, bundle.head, self.aliases)
-        if len(head.classes) < 2:
-            raise FleetError("that would merge all of the bundle's classes into one")
-        return replace(bundle, head=head, scope=scope)
+        return self.bases.bundle(self.db.get("base"))
 
-    def validation(self, base: Bundle) -> Examples:
-        features = np.frombuffer(self.db.get("validation_features"), "<f4").reshape(-1, base.width)
-        return Examples(features, [base.head.resolve(label) for label in json.loads(self.db.get("validation_labels"))])
-
-    def receive(self, device: str, update: Update, payload: bytes) -> None:
-        """Keep an update, unless it is a repeat or out of date. Once this returns, it may be confirmed."""
+    def receive(self, device: str, update: Update, payload: bytes, signer: Signer = UNSIGNED) -> None:
+        """Keep an update, unless it is a repeat or out of date. Once that is on disk, it may be confirmed."""
         db = self.db
         with db.transaction():
-            self.check_shapes(update)
-            if update.sequence <= (db.one("SELECT sequence FROM forgotten WHERE store = ?", update.store) or 0):
+            record, shapes = self.registry.check(device, signer.key, update.store), self.bases.shapes()
+            if update.trunks in shapes:
+                update.check_shapes(*shapes[update.trunks])
+            held = dict(db.query("SELECT trunks, sequence FROM updates WHERE device = ?", record.device))
+            forgotten = db.one("SELECT sequence FROM forgotten WHERE store = ?", update.store) or 0
+            if update.withdrawals < record.withdrawals and update.sequence > record.sequence:
+                raise MessageError("it lacks withdrawals that the host has had; was the device restored from a backup?")
+            if update.withdrawals < record.withdrawals or update.sequence <= max(forgotten, held.get(update.trunks, 0)):
                 return
-            rows = db.query("SELECT store, sequence, withdrawals FROM updates WHERE device = ?", device)
-            store, sequence, withdrawals = rows[0] if rows else (update.store, 0, update.withdrawals)
-            if store != update.store:
-                hint = f"rename this device, or have the operator run `dermedge-host forget {device}`"
-                raise MessageError(f"another case store has contributed under this name; {hint}")
-            if update.sequence <= sequence:
-                return
-            if not rows and db.one("SELECT count(*) FROM updates") >= MAX_DEVICES:
-                raise MessageError(f"the fleet already has {MAX_DEVICES:,} devices")
-            # A renamed device must not count twice.
-            before = db.one("SELECT sequence FROM updates WHERE store = ? AND device != ?", store, device)
-            if before and before >= update.sequence:
-                return
-            db.query("DELETE FROM updates WHERE store = ?", store)
-            db.insert(
+            if renamed := record.device != device:  # it must not count twice
+                if update.sequence <= record.sequence:
+                    return
+                self.registry.release(record.device)
+            withdrawn = bool(held) and update.withdrawals > record.withdrawals
+            for trunks in held:
+                if withdrawn or trunks == update.trunks or trunks not in shapes:
+                    db.query("DELETE FROM updates WHERE device = ? AND trunks = ?", device, trunks)
+            sequence = max(update.sequence, record.sequence)
+            self.registry.bind(device, signer.key, record._replace(sequence=sequence, withdrawals=update.withdrawals))
+            if update.sequence > record.sequence:
+                self.registry.set(device, ledger=signer.ledger)
+            if not signer.key:  # it cannot answer a call
+                self.registry.set(device, confirmed=True)
+            number = db.insert(
                 "updates",
                 device=device,
-                store=store,
+                trunks=update.trunks,
+                sha256=digest(payload),
                 sequence=update.sequence,
-                withdrawals=update.withdrawals,
                 patients=json.dumps({label: count for label, (count, _) in update.sums.items()}),
-                payload=payload,
             )
-            self.note_change(restart=bool(before) or update.withdrawals != withdrawals)
-
-    def check_shapes(self, update: Update) -> None:
-        trunks, features, members = json.loads(self.db.get("base_shape", "[null, 0, 0]"))
-        if update.trunks == trunks:
-            update.check_shapes(features, members)
-
-    def updates(self, devices: Iterable[str]) -> Iterator[Update]:
-        """One at a time, so that memory does not grow with the fleet."""
-        for device in devices:
-            yield Update.decode(self.db.one("SELECT payload FROM updates WHERE device = ?", device))
+            db.insert("payloads", id=number, data=payload)
+            if withdrawn:
+                audit.note(db, "withdrawal", device=device, update=update.sequence)
+            self.note_change(restart=withdrawn or (renamed and bool(held)))
 
     def note_status(self, device: str, status: Status) -> None:
         with self.db.transaction():
-            last = self.db.one("SELECT release FROM statuses WHERE device = ?", device)
-            if last is not None or self.db.one("SELECT count(*) FROM statuses") < MAX_DEVICES:
-                release = status.release if status.online else last
+            self.registry.admit(device)
+            last = self.db.query("SELECT release FROM statuses WHERE device = ?", device)
+            if last or self.db.one("SELECT count(*) FROM statuses") < MAX_DEVICES:
                 self.db.insert(
                     "statuses",
                     device=device,
                     online=status.online,
-                    release=release,
+                    release=status.release if status.online or not last else last[0][0],
                     problem=status.problem,
                     drift=" and ".join(status.drift) or None,
+                    judges=None if status.judges is None else json.dumps(status.judges),
                 )
+
+    def enrol(self, device: str, public_key: str) -> None:
+        if not re.fullmatch(TOPIC_LEVEL, device):
+            raise FleetError(f"{device!r} is no device name: use up to 64 letters, digits, '.', '_' and '-'")
+        with self.db.transaction():
+            self.db.query("INSERT OR IGNORE INTO devices (device) VALUES (?)", device)
+            self.registry.set(device, key=public_key, enrolled=True, revoked=False, conflict=None)
+            self.db.set(enrolment=True)
+            audit.note(self.db, "enrol", device=device, key=public_key)
+
+    def is_enrolled(self, device: str) -> bool:
+        return bool(self.db.one("SELECT enrolled AND NOT revoked FROM devices WHERE device = ?", device))
+
+    def revoke(self, device: str) -> None:
+        with self.db.transaction():
+            self._take_out(device, "revoke")
+            self.db.query("INSERT OR IGNORE INTO devices (device) VALUES (?)", device)
+            self.registry.set(device, revoked=True, conflict=None)
 
     def forget(self, device: str) -> None:
         with self.db.transaction():
-            if device not in [entry["device"] for entry in self.devices()]:
-                raise FleetError(f"there is no device {device!r}")
-            self.db.query("REPLACE INTO forgotten SELECT store, sequence FROM updates WHERE device = ?", device)
-            for table in ("updates", "statuses"):
-                self.db.query(f"DELETE FROM {table} WHERE device = ?", device)
-            self.note_change(restart=True)
+            self._take_out(device, "forget")
+            self.registry.release(device)
+
+    def _take_out(self, device: str, event: str) -> None:
+        db = self.db
+        if not self.registry.find("device", device) and not db.one("SELECT 1 FROM statuses WHERE device = ?", device):
+            raise FleetError(f"there is no device {device!r}")
+        db.query("REPLACE INTO forgotten SELECT store, sequence FROM devices WHERE device = ? AND sequence", device)
+        contributed = bool(db.one("SELECT sequence AND NOT revoked FROM devices WHERE device = ?", device))
+        for table in ("updates", "statuses", "canaries"):
+            db.query(f"DELETE FROM {table} WHERE device = ?", device)
+        audit.note(db, event, device=device)
+        self.note_change(restart=contributed)
 
     @property
-    def aliases(self) -> dict[str, str]:
-        return dict(self.db.query("SELECT identity, name FROM aliases ORDER BY identity"))
+    def aliases(self) -> Mapping[str, str]:
+        return self.bases.aliases
 
     @property
     def approved(self) -> list[str]:
         return [name for (name,) in self.db.query("SELECT name FROM approved_classes ORDER BY rowid")]
 
-    def classes(self) -> tuple[str, ...]:
-        """Those of the latest release, and those approved since."""
+    def released_classes(self) -> tuple[str, ...]:
         released = json.loads(self.db.one("SELECT classes FROM releases ORDER BY number DESC LIMIT 1") or "[]")
         aliases = self.aliases
-        return names.distinct(names.resolve(name, aliases) for name in [*released, *self.approved])
+        return names.distinct(names.resolve(name, aliases) for name in released)
+
+    def classes(self) -> tuple[str, ...]:
+        """Those of the latest release, and those approved since."""
+        aliases = self.aliases
+        return names.distinct([*self.released_classes(), *(names.resolve(name, aliases) for name in self.approved)])
 
     def proposed(self) -> list[str]:
         """Class names that devices have sent, and that wait for the operator."""
@@ -178,22 +221,67 @@ class HostState:
         sent = (name for (counts,) in self.db.query("SELECT patients FROM updates") for name in json.loads(counts))
         return list(names.distinct([*known, *(names.resolve(name, aliases) for name in sent)])[len(known) :])
 
-    def note_change(self, restart: bool = False) -> None:
-        """`restart`: the serving release, and all weights tuned against it, hold something that must go."""
-        self.db.increment("changes")
-        if restart:
-            self.db.set(restart=True)
-
     def devices(self) -> list[dict[str, Any]]:
-        sql = """SELECT device, online = 1, release, sequence, patients, coalesce(set_aside, problem), drift
-                 FROM (SELECT device FROM updates UNION SELECT device FROM statuses)
-                 LEFT JOIN updates USING (device) LEFT JOIN statuses USING (device) ORDER BY device"""
-        keys = ("device", "online", "release", "update", "patients", "problem", "drift")
-        rows = (dict(zip(keys, row, strict=True)) for row in self.db.query(sql))
+        """`update` and `patients` are those in the feature space that serves."""
+        sql = """SELECT device, online = 1, release, updates.sequence, patients, drift,
+                    CASE WHEN revoked THEN 'revoked' WHEN enrolled THEN 'enrolled' WHEN key NOTNULL THEN 'pinned'
+                         ELSE 'unsigned' END,
+                    coalesce(conflict, 'update set aside: ' || outlier, set_aside, problem, CASE
+                        WHEN NOT confirmed THEN 'not heard since the host was restored, so its update is left out'
+                        WHEN updates.id IS NULL AND device IN (SELECT device FROM updates)
+                        THEN 'its update is for other trunks; the device sends another once it has the release' END)
+                 FROM (SELECT device FROM devices UNION SELECT device FROM statuses)
+                 LEFT JOIN devices USING (device) LEFT JOIN statuses USING (device)
+                 LEFT JOIN (SELECT * FROM updates WHERE trunks = coalesce(?, trunks)) AS updates USING (device)
+                 ORDER BY device"""
+        keys = ("device", "online", "release", "update", "patients", "drift", "identity", "problem")
+        found = self.db.query(sql, self.bases.trunks(self.db.get("base")))
+        rows = (dict(zip(keys, row, strict=True)) for row in found)
         return [{**row, "online": bool(row["online"]), "patients": json.loads(row["patients"] or "{}")} for row in rows]
 
-    def releases(self, limit: int) -> list[dict[str, Any]]:
-        keys = ("number", "made_at", "classes", "updates", "balanced_accuracy")
-        found = self.db.query(f"SELECT {', '.join(keys)} FROM releases ORDER BY number DESC LIMIT ?", limit)
-        rows = (dict(zip(keys, row, strict=True)) for row in found)
-        return [{**row, "classes": json.loads(row["classes"]), "updates": json.loads(row["updates"])} for row in rows]
+    def releases(self, limit: int, up_to: int = 2**53) -> list[dict[str, Any]]:
+        keys = (
+            "number",
+            "made_at",
+            "classes",
+            "updates",
+            "balanced_accuracy",
+            "manifest",
+            "base",
+            "reason",
+            "kept",
+            "sources",
+        )
+        sql = f"SELECT {', '.join(keys)} FROM releases WHERE number <= ? ORDER BY number DESC LIMIT ?"
+        rows = [dict(zip(keys, row, strict=True)) for row in self.db.query(sql, max(0, min(up_to, 2**53)), limit)]
+        return [
+            {
+                **row,
+                "kept": bool(row["kept"]),
+                **{key: json.loads(row[key]) for key in ("classes", "updates", "sources")},
+            }
+            for row in rows
+        ]
+
+    def candidate(self) -> dict[str, Any] | None:
+        """What waits to be released, with each canary's report or None."""
+        keys = ("manifest", "base", "stage", "reason", "balanced_accuracy")
+        for row in self.db.query(f"SELECT {', '.join(keys)} FROM candidates"):
+            reports = self.db.query("SELECT device, report FROM canaries ORDER BY device")
+            canaries = {device: report and json.loads(report) for device, report in reports}
+            return {**dict(zip(keys, row, strict=True)), "canaries": canaries}
+        return None
+
+    def upcoming(self) -> dict[str, Any] | None:
+        """The published bundle that does not serve yet: why not, and who has sent an update for it."""
+        if not (manifest := self.db.get("upcoming")):
+            return None
+        ready = self.db.query(
+            "SELECT device FROM updates WHERE trunks = ? ORDER BY device", self.bases.trunks(manifest)
+        )
+        return {
+            "manifest": manifest,
+            "missing": json.loads(self.db.get("upcoming_missing", "[]")),
+            "objection": self.db.get("upcoming_objection"),
+            "ready": [device for (device,) in ready],
+        }

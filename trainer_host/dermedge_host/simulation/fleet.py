@@ -38,14 +38,15 @@ class LocalFleet(ExitStack):
         self.state = self.enter_context(closing(HostState(folder / "host")))
         self.broker_port = free_port()
         self._broker = f"mqtt://127.0.0.1:{self.broker_port}"
+        self.config = HostConfig(round_seconds=NEVER, fleet=BrokerConfig(broker=self._broker))
 
     def start(
         self, base: Bundle, validation: Sequence[data.Sample], devices: Sequence[str], driven: bool = True
     ) -> None:
         """Devices start with no model, and get the base over MQTT. If `driven`, they learn only when told."""
         self._spawn("broker", "dermedge_host.simulation.broker", str(self.broker_port)).await_port(self.broker_port)
-        publish(self.state, base, validation)
-        server = Server(HostConfig(round_seconds=NEVER, fleet=BrokerConfig(broker=self._broker)), self.state)
+        publish(self.state, base, validation, self.config)
+        server = Server(self.config, self.state)
         stop = threading.Event()
         thread = threading.Thread(target=server.run, args=[stop], daemon=True)
         thread.start()
@@ -92,9 +93,11 @@ class LocalFleet(ExitStack):
         for name in self.state.proposed():
             log.info("approved the new class %s", name)
             approve(self.state, name)
-        release = close_round(self.state)
+        before = self.state.release
+        close_round(self.state, self.config)
+        wait_until(lambda: not self.state.on_trial, "the canaries", 600)
         self.settle()
-        return release is not None
+        return self.state.release != before
 
     def settle(self) -> None:
         """Wait until every device serves the latest release, and the host has confirmed its update."""
@@ -103,7 +106,8 @@ class LocalFleet(ExitStack):
             status, release = client.status(), self.state.release
             if problem := status["problems"] or status["fleet"]["refusal"]:
                 raise FleetError(f"{name}: {problem}")
-            idle = not status["learning"]["busy"] and not status["fleet"]["outbox_bytes"]
+            known = {own["device"]: own["release"] for own in self.state.devices()}.get(status["fleet"]["device"])
+            idle = known == status["release"] and not status["learning"]["busy"] and not status["fleet"]["outbox_bytes"]
             return idle and release is not None and status["release"] == release.number
 
         for process in self._processes:

@@ -36,7 +36,7 @@ def simulate(
         fleet.start(base, validation, list(sites))
         fleet.teach(sites)
         for number in range(rounds + 1):
-            sizes = [size for (size,) in fleet.state.db.query("SELECT length(payload) FROM updates") if number]
+            sizes = [size for (size,) in fleet.state.db.query("SELECT length(data) FROM payloads") if number]
             if number and not fleet.round():
                 break
             release = fleet.state.releases(1)[0]
