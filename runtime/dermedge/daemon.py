@@ -1,6 +1,7 @@
 """`dermedge run`: the parts of the device, wired together, each loop on its own thread."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import closing
@@ -109,11 +110,15 @@ class Daemon:
             "update": outbox.sequence,
             "outbox_bytes": len(outbox.payload or b""),
             "refusal": outbox.refusal,
+            "engine_change": fleet.follower.progress,
+            "publishes_verdicts": bool(self.config.fleet and self.config.fleet.publish_verdicts),
             "private_updates_left": updates_left(self.device),
         }
 
 
 def run(config: Config, stop: threading.Event) -> None:
+    # A capture lets go of the interpreter lock a hundred times, and would wait 5 ms each time for a thread that learns.
+    sys.setswitchinterval(0.0002)
     busy = f"another daemon is using {config.state}; give this one its own --state"
     with locked(config.state / "lock", busy), closing(open_database(config.state)) as db:
         daemon = Daemon(config, db)

@@ -161,6 +161,9 @@ class Device(Serving):
         return names.distinct([*map(head.resolve, self.cases.labels_in_use()), *head.classes])
 
     def labelled(self, model: Model, waiting: bool = False) -> list[Labelled]:
+        return self.learnable(model, self.cases.labelled(model.bundle.trunks, waiting))
+
+    def learnable(self, model: Model, cases: Sequence[Labelled]) -> list[Labelled]:
         """The cases that may be learned from.
 
         One that was declined counts only once its modality or camera is admitted, or if it is of a new class, which
@@ -175,7 +178,6 @@ class Device(Serving):
             new = not names.among(head.resolve(label), head.classes)
             return status != UNFAMILIAR or new or self.config.admit_camera
 
-        cases = self.cases.labelled(model.bundle.trunks, waiting)
         return [case for case in cases if admitted(case.status, case.modality, case.label)]
 
     def shareable(self, model: Model, waiting: bool = False) -> dict[int, str]:

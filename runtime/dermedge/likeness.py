@@ -21,8 +21,8 @@ def most_similar(device: Device, number: int, count: int) -> list[Case]:
         own, width = cases.features([number], bundle), len(first.centre)
         each = COMPARED // len(labels)
         found = [row for label in labels for row in device.search.confirmed(label, bundle.trunks, width, each)]
-        rows = np.frombuffer(b"".join(data for _, data in found), "<f2").reshape(-1, width).astype(np.float32)
-        rows, target = ((values - first.centre) / first.scale for values in (rows, own[0, :width]))
+        stored = np.frombuffer(b"".join(data for _, data in found), "<f2").reshape(-1, width)
+        rows, target = ((values - first.centre) / first.scale for values in (stored, own[0, :width]))
         for row in np.argsort(-(rows @ target) / (np.linalg.norm(rows, axis=1) + 1e-9)):
             case = cases.get(found[row][0])
             if not any(_same_lesion(case, other) for other in chosen):

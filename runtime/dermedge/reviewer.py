@@ -1,10 +1,8 @@
-"""Looking over the cases in the background: drift, proposals, and which cases deserve a clinician's minute."""
+"""Looking over the cases in the background: drift, proposals and rankings."""
 
 import logging
 import threading
 from collections.abc import Sequence
-
-import numpy as np
 
 from dermedge import names
 from dermedge.clustering import partition_in_child
@@ -13,18 +11,17 @@ from dermedge.errors import LabelError
 from dermedge.fleet.messages import Drift
 from dermedge.learning import discovery, insights
 from dermedge.problems import Problems
-from dermedge.store.case import Case
+from dermedge.rankings import Rankings
 from dermedge.store.proposals import Proposal, ProposalStore
 
 log = logging.getLogger(__name__)
-
-RANKED = 2000  # the newest cases that a ranking looks at
 
 
 class Reviewer:
     def __init__(self, device: Device, problems: Problems) -> None:
         self._device, self._problems, self._config = device, problems, device.config.discovery
         self.proposals = ProposalStore(device.db)
+        self.rankings = Rankings(device)
         self.drift: list[Drift] = []
         self._clustering = threading.Lock()
 
@@ -48,6 +45,7 @@ class Reviewer:
         if (drift := [kind for kind, shifted in found.items() if shifted]) and drift != self.drift:
             log.warning("drift in %s", " and ".join(drift))
         self.drift = drift
+        self.rankings.prepare()
         if self.proposals.fresh >= self._config.pool_size:
             self.propose()
 
@@ -91,22 +89,6 @@ class Reviewer:
                 if case.provisional:
                     self._device.label(case.number, None)
             self.proposals.close(number)
-
-    def worth_labelling(self, limit: int) -> list[Case]:
-        device, model = self._device, self._device.require_model()
-        if device.config.study.blind:  # the order would tell what the model doubts
-            return device.cases.newest(limit, unlabelled=True)
-        with device.db.transaction():
-            numbers = device.cases.embedded(model.bundle.trunks, RANKED, askable=True)
-            values = insights.teaching_value(model.classifier.voter, device.cases.features(numbers, model.bundle))
-            return [device.cases.get(numbers[row]) for row in np.argsort(-values)[:limit]]
-
-    def suspects(self, limit: int) -> list[Case]:
-        device, model = self._device, self._device.require_model()
-        with device.db.transaction():
-            cases = [case for case in device.labelled(model) if not case.provisional][-RANKED:]
-            odds = insights.suspicion(model.classifier.voter, device.examples(model, cases))
-            return [device.cases.get(cases[row].number) for row in np.argsort(-odds)[:limit] if odds[row]]
 
     def _name_provisionally(self, proposal: Proposal) -> None:
         label = proposal.known_as or f"new-{proposal.number}"

@@ -70,11 +70,11 @@ def test_only_what_bears_on_learning_withdraws_a_group(serve):
     daemon.learner.learn()
     label(http, 1, "even", basis="histopathology")
     assert http.patch("/v1/cases/1", json={"note": "excised"}).json["sealed_group"] == 1
-    outbox = http.get("/v1/outbox").json
+    (outbox,) = http.get("/v1/outbox").json
     assert [(own["label"], own["patients"]) for own in outbox["sums"]] == [("even", 5)]
-    assert len(http.get("/v1/outbox/payload").data) == outbox["bytes"]
+    assert len(http.get(f"/v1/outbox/{outbox['sequence']}").data) == outbox["bytes"]
     assert http.post("/v1/cases/2/undo").json["sealed_group"] is None
-    assert http.get("/v1/outbox").json is None
+    assert http.get("/v1/outbox").json == []
 
 
 def test_the_devices_own_guess_never_becomes_a_label(serve):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dermedge import config
-from dermedge.cli import local, remote, setup
+from dermedge.cli import local, releases, remote, setup
 from dermedge.commands import Args, execute
 
 
@@ -90,5 +90,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", type=Path, required=True, metavar="BUNDLE")
     add("--threads", type=int, default=1, metavar="N", help="for onnxruntime (default 1)")
     add("--frames", type=int, default=100, metavar="N", help="timed for each row (default 100)")
+    releases.register(command)
     setup.register(command)
     execute(parser, argv)

@@ -9,6 +9,7 @@ from werkzeug.exceptions import HTTPException
 from dermedge import errors
 from dermedge.console.routes import cases, device, examine, exchange, proposals
 from dermedge.console.wire import json
+from dermedge.fleet.routes import blueprint as release_routes
 from dermedge.inference.images import MAX_FILE_BYTES
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def create_app(daemon: "Daemon") -> Flask:
     app.config["MAX_CONTENT_LENGTH"] = MAX_FILE_BYTES
     for routes in (examine, cases, proposals, exchange, device):
         routes.add_to(app, daemon)
+    app.register_blueprint(release_routes(daemon.fleet))
 
     @app.get("/")
     def page() -> Response:

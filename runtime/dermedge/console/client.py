@@ -55,6 +55,10 @@ class Client:
     def dismiss(self, number: int) -> Any:
         return self._call("DELETE", f"proposals/{number}")
 
+    def release(self, file: bytes | None = None) -> Any:
+        """Hand over an exported release, or ask how its installation stands."""
+        return self._call("GET" if file is None else "POST", "release", file)
+
     def learn(self) -> Any:
         """Learn from the labels so far, without the usual delay."""
         return self._call("POST", "learn")

@@ -28,6 +28,7 @@ from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
 
 SURE_FROM = 0.6  # a verdict with a lower probability is doubtful
+PAGE = 500  # rows of a long list that are read at a time, so that a capture gets its turn at the store
 
 _SELECT = f"SELECT {', '.join(Case.__struct_fields__)} FROM cases"
 
@@ -40,6 +41,10 @@ class Labelled(NamedTuple):
     held_back: bool
     status: str
     modality: str | None
+
+
+_LABELLED = f"""SELECT {", ".join(Labelled._fields)} FROM cases CROSS JOIN features USING (number)
+                WHERE label IS NOT NULL AND trunks = ?"""
 
 
 def open_database(state: Path) -> Database:
@@ -128,9 +133,9 @@ class CaseStore:
         return self.select(f"WHERE number < ? {only} ORDER BY number DESC LIMIT ?", before, limit)
 
     def every(self) -> Iterator[Case]:
-        """Oldest first, a few at a time, so that the store stays free for captures."""
+        """Oldest first."""
         after = 0
-        while page := self.select("WHERE number > ? ORDER BY number LIMIT 200", after):
+        while page := self.select(f"WHERE number > ? ORDER BY number LIMIT {PAGE}", after):
             yield from page
             after = page[-1].number
 
@@ -211,16 +216,20 @@ class CaseStore:
 
     def labelled(self, trunks: str, waiting: bool = False) -> list[Labelled]:
         """The cases that have both a label and features, in the order of labelling; or those that wait for a group."""
-        source = "cases INDEXED BY cases_waiting" if waiting else "cases"
-        only = "AND sealed_group IS NULL AND NOT held_back" if waiting else ""
-        sql = f"SELECT {', '.join(Labelled._fields)} FROM {source} JOIN features USING (number)"
-        rows = self._db.query(f"{sql} WHERE label IS NOT NULL AND trunks = ? {only} ORDER BY label_order", trunks)
-        return list(map(Labelled._make, rows))
+        only = "AND +sealed_group IS NULL AND NOT held_back" if waiting else ""
+        clause, found = f"{only} AND label_order > ? ORDER BY label_order LIMIT {PAGE}", list[Labelled]()
+        while page := self._db.query(f"{_LABELLED} {clause}", trunks, found[-1].label_order if found else 0):
+            found += map(Labelled._make, page)
+        return found
+
+    def last_labelled(self, trunks: str, limit: int) -> list[Labelled]:
+        clause = "AND NOT provisional ORDER BY label_order DESC LIMIT ?"
+        return list(map(Labelled._make, self._db.query(f"{_LABELLED} {clause}", trunks, limit)))
 
     def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
         """The newest cases that have features; if `askable`, only lesion images that no person has labelled."""
         only = f"AND (label IS NULL OR provisional) AND status != '{WRONG_MODALITY}'" if askable else ""
-        sql = f"SELECT number FROM cases JOIN features USING (number) WHERE trunks = ? {only}"
+        sql = f"SELECT number FROM cases CROSS JOIN features USING (number) WHERE trunks = ? {only}"
         return [number for (number,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", trunks, limit)]
 
     def corrections(self, limit: int) -> list[bool]:
@@ -238,7 +247,7 @@ class CaseStore:
         key = "coalesce('patient ' || patient, 'lesion ' || lesion, 'examination ' || examination)"
         sql = f"SELECT number, {key} FROM cases WHERE number IN ({', '.join(map(str, numbers))})"
         keys = dict(self._db.query(sql))
-        return [names.identity(keys[number]) for number in numbers]
+        return [names.identity(keys.get(number, "")) for number in numbers]
 
     def has_features(self, number: int, trunks: str) -> bool:
         return bool(self._db.one("SELECT 1 FROM features WHERE number = ? AND trunks = ?", number, trunks))
@@ -252,6 +261,8 @@ class CaseStore:
         rows, trunks = np.empty((len(numbers), bundle.width), np.float32), bundle.trunks
         for row, number in zip(rows, numbers, strict=True):
             data = self._db.one("SELECT data FROM features WHERE number = ? AND trunks = ?", number, trunks)
+            if data is None:
+                raise UnknownCaseError(f"case {number} has been erased")
             row[:] = np.frombuffer(data, "<f2")
         return rows
 

@@ -69,12 +69,10 @@ class Search:
 
     def lesion(self, patient: str | None, lesion: str) -> list[Case]:
         """The cases with these two references, oldest first."""
-        rough, exact = _patterns(lesion)
-        sql = "SELECT number, patient FROM cases WHERE lesion LIKE ? AND lesion GLOB ?"
-        with self._db.transaction():
-            rows = self._db.query(sql, rough, exact)
-            own = [number for number, name in rows if names.among(name or "", [patient or ""])]
-            return [self._cases.get(number) for number in sorted(own)]
+        same = "lesion LIKE ? AND lesion GLOB ? AND ifnull(patient, '') LIKE ? AND ifnull(patient, '') GLOB ?"
+        numbers = f"SELECT number FROM cases INDEXED BY cases_by_lesion WHERE {same}"
+        patterns = *_patterns(lesion), *_patterns(patient or "")
+        return self._cases.select(f"WHERE number IN ({numbers}) ORDER BY number", *patterns)
 
     def confirmed(self, label: str, trunks: str, width: int, limit: int) -> list[tuple[int, bytes]]:
         """The newest cases that a person gave this label, with their first `width` features."""

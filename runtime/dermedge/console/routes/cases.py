@@ -34,7 +34,7 @@ class _Description(Strict):
 
 
 def add_to(app: Flask, daemon: "Daemon") -> None:
-    device, reviewer = daemon.device, daemon.reviewer
+    device, rankings = daemon.device, daemon.reviewer.rankings
 
     def revealed(number: int) -> Case:
         if (case := device.cases.get(number)).hidden:
@@ -44,7 +44,7 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
     @app.get("/v1/cases")
     def cases() -> Response:
         wanted = query(Filter)
-        if rank := {"worth-labelling": reviewer.worth_labelling, "suspect": reviewer.suspects}.get(wanted.only or ""):
+        if rank := {"worth-labelling": rankings.worth_labelling, "suspect": rankings.suspects}.get(wanted.only or ""):
             if wanted.search or wanted.label or wanted.examination:
                 abort(400, f"the {wanted.only} list is a ranking, which cannot be searched or filtered")
             return json(rank(wanted.limit))

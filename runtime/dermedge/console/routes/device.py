@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from dermedge.daemon import Daemon
 
 
+def _contents(update: Update, payload: bytes) -> dict[str, object]:
+    """Every field, with the length of each array in its place."""
+    sums = [{"label": label, "patients": n, "numbers": len(mean)} for label, (n, mean) in update.sums.items()]
+    weights = [{"label": label, "numbers": len(row)} for label, row in update.weights.items()]
+    return {**vars(update), "sums": sums, "weights": weights, "bytes": len(payload)}
+
+
 def add_to(app: Flask, daemon: "Daemon") -> None:
     device = daemon.device
 
@@ -42,18 +49,20 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
     def agreement() -> Response:
         return json(study.agreement(device.search.tallies()))
 
+    def waiting() -> list[tuple[Update, bytes]]:
+        payloads = device.outbox.payload, device.outbox.upcoming.payload
+        return [(Update.decode(payload), payload) for payload in payloads if payload]
+
     @app.get("/v1/outbox")
     def outbox() -> Response:
-        if not (payload := device.outbox.payload):
-            return json(None)
-        update = Update.decode(payload)
-        sums = [{"label": label, "patients": n, "numbers": len(mean)} for label, (n, mean) in update.sums.items()]
-        weights = [{"label": label, "numbers": len(row)} for label, row in update.weights.items()]
-        return json({**vars(update), "sums": sums, "weights": weights, "bytes": len(payload)})
+        return json([_contents(*own) for own in waiting()])
 
-    @app.get("/v1/outbox/payload")
-    def payload() -> Response:
-        return Response(device.outbox.payload or abort(404, "nothing waits"), mimetype="application/vnd.msgpack")
+    @app.get("/v1/outbox/<int:sequence>")
+    def exact_bytes(sequence: int) -> Response:
+        for update, payload in waiting():
+            if update.sequence == sequence:
+                return Response(payload, mimetype="application/vnd.msgpack")
+        abort(404, f"update {sequence} is not waiting")
 
     @app.post("/v1/learn")
     def learn() -> Response:

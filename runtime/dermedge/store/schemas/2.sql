@@ -37,9 +37,12 @@ CREATE INDEX cases_by_lesion ON cases (lesion COLLATE NOCASE, patient);
 
 CREATE INDEX cases_referred ON cases (number) WHERE json_extract(verdict, '$.refer');
 
-CREATE INDEX cases_waiting ON cases (label_order) WHERE label IS NOT NULL AND sealed_group IS NULL AND NOT held_back;
+-- The plus keeps the planner from preferring cases_by_group, in a query that has it too.
+CREATE INDEX cases_waiting ON cases (label_order) WHERE label IS NOT NULL AND +sealed_group IS NULL AND NOT held_back;
 
 -- Holds every column that agreement is counted from, so that the count never reads the table.
 CREATE INDEX cases_judged ON cases (
     substr(captured_at, 1, 10), release, basis, corrected, blind_label, captured_at, status, provisional, label
 ) WHERE label IS NOT NULL AND NOT provisional AND status = 'ok';
+
+CREATE INDEX cases_in_label_order ON cases (label_order) WHERE label IS NOT NULL;

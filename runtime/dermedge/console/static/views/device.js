@@ -24,7 +24,7 @@ export default async function device(signal) {
       card("Model", model(status)),
       card("Agreement with the clinician", agreementTable("Week of", weeks.slice(-WEEKS).reverse(), (row) => day(`${row.week}T12:00`))),
       card("Fleet", status.fleet ? fleet(status.fleet) : el("p.muted", {}, "This device is in no fleet, and connects to nothing.")),
-      card("Waiting to be sent", outbox ? update(outbox) : el("p.muted", {}, "Nothing.")),
+      card("Waiting to be sent", outbox.length ? outbox.map(update) : el("p.muted", {}, "Nothing.")),
     );
   }
 
@@ -55,6 +55,8 @@ function fleet(own) {
     ["Groups", `${own.sealed_groups} sealed`],
     ["Private updates", own.private_updates_left != null && `${own.private_updates_left} left`],
     ["New engine", own.engine_change && `${count(own.engine_change.cases_left, "case")} left to prepare`],
+    ["Also sent", "Its release and health; when it tries a release, counts over groups of held-back patients"],
+    ["Verdicts", own.publishes_verdicts ? "Published to the broker" : "Stay on the device"],
     ["Refused", own.refusal],
   ]);
   const rows = own.private_updates_left == null ? needed.map(([name, number]) => [fullName(name), number]) : [];
@@ -72,6 +74,6 @@ function update({ sequence, bytes, store, withdrawals, started_from, trunks, sum
       ["Store", store],
       ["Engine", `${trunks.slice(0, 12)}…`],
     ]),
-    el("a.button", { href: "/v1/outbox/payload", download: `update-${sequence}.msgpack`, name: "payload" }, "Save the exact bytes"),
+    el("a.button", { href: `/v1/outbox/${sequence}`, download: `update-${sequence}.msgpack`, name: "payload" }, "Save the exact bytes"),
   ];
 }
