@@ -31,6 +31,7 @@ SURE_FROM = 0.6  # a verdict with a lower probability is doubtful
 PAGE = 500  # rows of a long list that are read at a time, so that a capture gets its turn at the store
 
 _SELECT = f"SELECT {', '.join(Case.__struct_fields__)} FROM cases"
+_WAITING = "AND sealed_group IS NULL AND NOT held_back"
 
 
 class Labelled(NamedTuple):
@@ -41,10 +42,6 @@ class Labelled(NamedTuple):
     held_back: bool
     status: str
     modality: str | None
-
-
-_LABELLED = f"""SELECT {", ".join(Labelled._fields)} FROM cases CROSS JOIN features USING (number)
-                WHERE label IS NOT NULL AND trunks = ?"""
 
 
 def open_database(state: Path) -> Database:
@@ -216,15 +213,20 @@ class CaseStore:
 
     def labelled(self, trunks: str, waiting: bool = False) -> list[Labelled]:
         """The cases that have both a label and features, in the order of labelling; or those that wait for a group."""
-        only = "AND +sealed_group IS NULL AND NOT held_back" if waiting else ""
+        index, only = ("cases_waiting", _WAITING) if waiting else ("cases_in_label_order", "")
         clause, found = f"{only} AND label_order > ? ORDER BY label_order LIMIT {PAGE}", list[Labelled]()
-        while page := self._db.query(f"{_LABELLED} {clause}", trunks, found[-1].label_order if found else 0):
-            found += map(Labelled._make, page)
+        while page := self._labelled(index, trunks, clause, found[-1].label_order if found else 0):
+            found += page
         return found
 
     def last_labelled(self, trunks: str, limit: int) -> list[Labelled]:
         clause = "AND NOT provisional ORDER BY label_order DESC LIMIT ?"
-        return list(map(Labelled._make, self._db.query(f"{_LABELLED} {clause}", trunks, limit)))
+        return self._labelled("cases_in_label_order", trunks, clause, limit)
+
+    def _labelled(self, index: str, trunks: str, clause: str, value: int) -> list[Labelled]:
+        sql = f"""SELECT {", ".join(Labelled._fields)} FROM cases INDEXED BY {index} CROSS JOIN features USING (number)
+                  WHERE label IS NOT NULL AND trunks = ? {clause}"""
+        return list(map(Labelled._make, self._db.query(sql, trunks, value)))
 
     def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
         """The newest cases that have features; if `askable`, only lesion images that no person has labelled."""

@@ -37,8 +37,7 @@ CREATE INDEX cases_by_lesion ON cases (lesion COLLATE NOCASE, patient);
 
 CREATE INDEX cases_referred ON cases (number) WHERE json_extract(verdict, '$.refer');
 
--- The plus keeps the planner from preferring cases_by_group, in a query that has it too.
-CREATE INDEX cases_waiting ON cases (label_order) WHERE label IS NOT NULL AND +sealed_group IS NULL AND NOT held_back;
+CREATE INDEX cases_waiting ON cases (label_order) WHERE label IS NOT NULL AND sealed_group IS NULL AND NOT held_back;
 
 -- Holds every column that agreement is counted from, so that the count never reads the table.
 CREATE INDEX cases_judged ON cases (
