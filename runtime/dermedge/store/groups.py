@@ -1,12 +1,15 @@
 """Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from dermedge.arrays import Array
 from dermedge.learning import groups
 from dermedge.store.database import Database
+
+PAGE = 500  # cases read at once, so that a capture never waits long for the store
 
 
 class GroupStore:
@@ -27,18 +30,26 @@ class GroupStore:
 
     def kin(self, shareable: Mapping[int, str], among: Sequence[int] | None = None) -> list[groups.Kin]:
         """Every case, since any can tie two others to one patient; only `shareable` ones wait for a group."""
-        only = "" if among is None else f"WHERE number IN ({', '.join(f'{number:d}' for number in among)})"
+        only = "" if among is None else f"AND number IN ({', '.join(f'{number:d}' for number in among)})"
         sql = f"""SELECT number, patient, lesion, examination, fingerprint,
-                        CASE WHEN sealed_group IS NULL THEN label END,
-                        fingerprint IN sent_images
-                 FROM cases {only} ORDER BY number"""
-        cases = map(groups.Kin._make, self._db.query(sql))
-        return [case._replace(waiting_as=shareable.get(case.number) if case.waiting_as else None) for case in cases]
+                         CASE WHEN sealed_group IS NULL THEN label END,
+                         fingerprint IN sent_images
+                  FROM cases WHERE number > ? {only} ORDER BY number LIMIT {PAGE}"""
+        cases: list[groups.Kin] = []
+        while rows := self._db.query(sql, cases[-1].number if cases else 0):
+            page = map(groups.Kin._make, rows)
+            cases += [
+                case._replace(waiting_as=shareable.get(case.number) if case.waiting_as else None) for case in page
+            ]
+        return cases
 
-    def seal(self, shareable: Mapping[int, str], size: int) -> None:
-        db = self._db
+    def seal(self, shareable: Mapping[int, str], size: int, valid: Callable[[], bool] = lambda: True) -> None:
+        """Groups are chosen without holding the store, and sealed only if `valid` finds that no case has changed."""
+        if max(Counter(shareable.values()).values(), default=0) < size:
+            return
+        db, chosen = self._db, groups.seal(self.kin(shareable), size)
         with db.transaction():
-            for group in groups.seal(self.kin(shareable), size):
+            for group in chosen if valid() else ():
                 number = db.insert("sealed_groups", label=group.label, patients=len(group.patients))
                 for cases in group.patients:
                     share = 1 / (len(group.patients) * len(cases))
