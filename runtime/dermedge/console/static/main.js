@@ -26,6 +26,7 @@ async function show() {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#${name === "case" ? "cases" : name}` ? "page" : null;
   }
+  document.querySelector("dialog")?.close(); // it may show a case that is gone
   main.inert = true;
   const content = await VIEWS[name](signal, argument).catch((error) => empty("Nothing to show", sentence(error.message)));
   if (signal.aborted) return;

@@ -34,7 +34,7 @@ export function newClassForm(choose) {
   };
   return [
     el("form.bar", { onsubmit }, field("New class", name), el("button.primary", {}, "Add and label")),
-    el("p.muted", {}, "The name of a class may be sent to the fleet. Keep patients' details out of it."),
+    el("p.muted", {}, "Class names may go to the fleet. Keep patients' details out of them."),
   ];
 }
 
