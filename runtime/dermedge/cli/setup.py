@@ -84,12 +84,14 @@ def backup(args: Args) -> None:
 
 def restore(args: Args) -> None:
     """put a backup in place of the device's state, which is kept"""
+    from dermedge import private_sums
     from dermedge.store import backup as backups
     from dermedge.store.cases import open_database
 
     def mark(staged: Path) -> None:
         with closing(open_database(staged)) as db:
             db.set(restored=True)
+            private_sums.forfeit(db, config.privacy)
 
     _, config = _settings(args)
     kept = backups.restore(args.file, config.state, backups.DEVICE, mark)

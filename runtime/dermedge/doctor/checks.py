@@ -19,6 +19,7 @@ from typing import Any
 import msgspec
 
 from dermedge import boards, names, thermal
+from dermedge.clock import wrong_clock
 from dermedge.config import Config
 from dermedge.doctor.finding import Finding, Situation
 from dermedge.errors import DermedgeError
@@ -33,9 +34,11 @@ LOW_DISK_BYTES, FULL_DISK_BYTES = 2 * 10**9, 2 * 10**8
 GPU_NODES = ("nvmap", "dri/renderD*")
 _TIME_ERROR = 5  # adjtimex(2): the clock is not synchronised
 _BUTTONS = ("handpiece", "pedal", "snapshot button")
+_AS_SERVICE = "if that is the service's, check as its user: sudo -u dermedge dermedge doctor"
 _BROKER_FIXES = {
-    "not yet valid": "set this machine's clock",
-    "expired": "check this machine's clock, and renew the certificate",
+    "revoked": "on the host: dermedge-host enrol NAME; then here: dermedge join FILE",
+    "expired": "check both machines' clocks; if they are right, see docs/privacy.md on renewing certificates",
+    "clock is wrong": "set the clock: sudo timedatectl set-ntp true",
     "KEY_VALUES": "set fleet.key_file to the key that belongs to fleet.cert_file",
     "mismatch": "write fleet.broker with the name that is in the broker's certificate",
     "verify failed": "set fleet.ca_file to the authority that signed the broker's certificate",
@@ -64,7 +67,9 @@ def daemon(config: Config, status: Status) -> Findings:
     yield Finding("daemon", "ok", f"running on port {config.port}")
     elsewhere = _problems(status, "camera", "source", *_BUTTONS, "onnxruntime serves", "refused a release")
     for problem in (problem for problem in status["problems"] if problem not in elsewhere):
-        yield Finding("daemon", "advice", problem, "see `journalctl -u dermedge`")
+        yield Finding(
+            "daemon", "failed" if " is damaged" in problem else "advice", problem, "see `journalctl -u dermedge`"
+        )
 
 
 def camera(config: Config, status: Status) -> Findings:
@@ -147,14 +152,16 @@ def model(config: Config, status: Status) -> Findings:
     elif config.fleet:
         yield Finding("model", "ok", "it comes from the host")
     else:
-        yield Finding("model", "advice", "none is set, and the daemon needs one", "set `model`, or a [fleet]")
+        yield Finding("model", "advice", "none is set, and the daemon needs one", "set `model`, or join a fleet")
 
 
 def broker(config: Config, status: Status) -> Findings:
     from dermedge.fleet.link import certified_name
 
     if not config.fleet:
-        yield Finding("broker", "advice", "none is set, so this device learns alone", "to join a fleet, set [fleet]")
+        yield Finding(
+            "broker", "advice", "none is set, so this device learns alone", "to join a fleet: dermedge join FILE"
+        )
         return
     if status and status["fleet"]:
         outcome, release = status["fleet"]["link"], None
@@ -204,10 +211,38 @@ def _visit_broker(fleet: FleetConfig) -> tuple[str, Finding | None]:
     return "connected", Finding("broker", "ok", f"{fleet.broker} has release {number}, signed by the host")
 
 
+def certificates(config: Config, status: Status) -> Findings:
+    from dermedge.certificates import RENEW_WITHIN, now, read, untimely
+    from dermedge.web.credentials import Credentials
+
+    page = config.web.listen and (config.web.cert_file or Credentials(config.state).certificate)
+    renewals = {
+        config.fleet and config.fleet.cert_file: "on the host: dermedge-host renew NAME; then here: dermedge join FILE",
+        page: "replace web.cert_file" if config.web.cert_file else f"sudo dermedge listen {config.web.listen}",
+    }
+    used = {path: fix for path, fix in renewals.items() if isinstance(path, Path)}
+    for path, fix in used.items():
+        try:
+            certificate = read(path)
+        except DermedgeError as error:
+            denied = isinstance(error.__cause__, PermissionError)
+            yield Finding("certificates", "advice" if denied else "failed", str(error), _AS_SERVICE if denied else fix)
+            continue
+        end = certificate.not_valid_after_utc
+        if why := untimely(certificate, str(path)):
+            yield Finding("certificates", "failed", why, f"set the clock; if it is right, {fix}")
+        elif end - now() < RENEW_WITHIN:
+            yield Finding("certificates", "advice", f"{path} expires on {end:%Y-%m-%d}", fix)
+        else:
+            yield Finding("certificates", "ok", f"{path} is valid until {end:%Y-%m-%d}")
+    if not used:
+        yield Finding("certificates", "ok", "none is in use")
+
+
 def clock(config: Config, status: Status) -> Findings:
     now, fix = time.strftime("%Y-%m-%d %H:%M %Z"), "sudo timedatectl set-ntp true, or fit the clock's battery"
-    if time.time() < Path(__file__).stat().st_mtime - 86_400:
-        yield Finding("clock", "failed", f"{now} is before this software was installed; TLS can fail", fix)
+    if why := wrong_clock():
+        yield Finding("clock", "failed", why, fix)
     # With no mode set in it, the structure is only filled in.
     elif sys.platform == "linux" and ctypes.CDLL(None).adjtimex(ctypes.create_string_buffer(512)) in (-1, _TIME_ERROR):
         yield Finding("clock", "advice", f"{now}, not known to be synchronised", fix)
@@ -232,16 +267,15 @@ def permissions(config: Config, status: Status) -> Findings:
 
 def _denied(config: Config) -> Findings:
     user, folder, fleet = getpass.getuser(), _existing(config.state), config.fleet
-    as_service = "if that is the service's, check as its user: sudo -u dermedge dermedge doctor"
     if not folder.is_dir():
         yield Finding("permissions", "failed", f"{folder} is not a folder", "correct `state`")
     elif not os.access(folder, os.W_OK | os.X_OK):
         own = folder.stat().st_uid == os.getuid()
-        fix = f"chmod u+rwx {folder}; or is the disk read-only?" if own else as_service
+        fix = f"chmod u+rwx {folder}; or is the disk read-only?" if own else _AS_SERVICE
         yield Finding("permissions", "failed" if own else "advice", f"{user} cannot write to {config.state}", fix)
-    for secret in filter(None, (fleet.key_file, fleet.password_file) if fleet else ()):
+    for secret in filter(None, (fleet.key_file, fleet.password_file, fleet.signing_key_file) if fleet else ()):
         if not os.access(secret, os.R_OK):
-            yield Finding("permissions", "advice", f"{user} cannot read {secret}", as_service)
+            yield Finding("permissions", "advice", f"{user} cannot read {secret}", _AS_SERVICE)
         elif secret.stat().st_mode & 0o004:
             fix = f"sudo chgrp dermedge {secret} && sudo chmod 640 {secret}"
             yield Finding("permissions", "advice", f"every user can read {secret}", fix)
@@ -262,7 +296,19 @@ def temperature(config: Config, status: Status) -> Findings:
 
 CHECKS: dict[str, Callable[[Config, Status], Findings]] = {
     check.__name__.replace("_", " "): check
-    for check in (daemon, camera, handpiece, back_end, model, broker, clock, disk, permissions, temperature)
+    for check in (
+        daemon,
+        camera,
+        handpiece,
+        back_end,
+        model,
+        broker,
+        certificates,
+        clock,
+        disk,
+        permissions,
+        temperature,
+    )
 }
 
 if __name__ == "__main__":

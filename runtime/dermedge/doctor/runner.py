@@ -14,9 +14,8 @@ from dermedge.console.client import Client, DaemonError
 from dermedge.doctor.checks import CHECKS
 from dermedge.doctor.finding import Finding, Situation
 from dermedge.errors import ConfigError
-from dermedge.settings import load
+from dermedge.settings import SYSTEM_CONFIG, load
 
-SYSTEM_CONFIG = Path("/etc/dermedge/device.toml")
 CHECK_SECONDS = 150
 REINSTALL = "run systemd/install.py again, or reinstall the library named here"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dermedge.commands import Args, execute
 from dermedge.errors import ConfigError
-from dermedge_host.cli import fleet, training
+from dermedge_host.cli import enrolling, fleet, setup, training
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,6 +30,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             own.add_argument("--state", type=Path, metavar="DIR", help="default ~/.local/state/dermedge-host")
         return own.add_argument
 
-    for area in (training, fleet):
+    for area in (training, setup, enrolling, fleet):
         area.register(command)
     execute(parser, argv)
