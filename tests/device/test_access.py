@@ -65,7 +65,7 @@ def site(opened, monkeypatch):
     site = SimpleNamespace(now=0.0, credentials=Credentials(opened.state), more=threading.Semaphore(0))
     monkeypatch.setattr(guard, "time", SimpleNamespace(monotonic=lambda: site.now))
     app = Flask(__name__)
-    for path in ("/cases", "/healthz", "/metrics"):
+    for path in ("/", "/cases", "/healthz", "/metrics"):
         app.add_url_rule(path, path, lambda: "answered", methods=["GET", "POST"])
 
     @app.get("/stream")
@@ -89,6 +89,7 @@ def site(opened, monkeypatch):
 @pytest.mark.parametrize(
     "headers",
     [
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"},
         {"Origin": "https://elsewhere.example"},
         {"Origin": "null"},
         {"Host": "elsewhere.example"},
@@ -104,6 +105,11 @@ def test_another_site_gets_nothing(site, headers):
         assert {visitor.status(method=method, **headers) for method in ("GET", "POST")} <= {400, 403}
 
 
+def test_link_on_another_site_opens_the_front_page_but_not_in_a_frame(site):
+    visitor = site.local(**{"Sec-Fetch-Site": "cross-site"})
+    assert [visitor.status("/", **{"Sec-Fetch-Dest": where}) for where in ("document", "iframe")] == [200, 403]
+
+
 def test_answers_are_not_kept_framed_or_sniffed(site):
     for path in ("/cases", "/missing"):
         headers = site.local().ask(path).headers
@@ -116,7 +122,7 @@ def test_network_needs_the_password_and_a_login_ends(site, caplog):
     assert (visitor.status(), visitor.enter("wrong guess").status, visitor.status()) == (401, 401, 401)
     assert "Log in" in visitor.ask("/cases", Accept="text/html").text
     cookie = visitor.enter("corre\u0300ct horse").getheader("Set-Cookie")
-    assert all(word in cookie for word in ("__Host-", "Secure", "HttpOnly", "SameSite=Strict"))
+    assert all(word in cookie for word in ("__Host-", "Secure", "HttpOnly", "SameSite=Lax"))
     assert visitor.status() == visitor.status(Host="room.example") == 200
     assert (visitor.status("/access/lock", "POST"), visitor.status()) == (200, 401)
     visitor.enter(PASSWORD)

@@ -105,7 +105,7 @@ class _Guard:
                 session.locks_at = now + self._idle
             else:
                 token = self._sessions.open(self._password(), now, self._idle)
-                response.set_cookie(_cookie(), token, secure=request.is_secure, httponly=True, samesite="Strict")
+                response.set_cookie(_cookie(), token, secure=request.is_secure, httponly=True, samesite="Lax")
             return response
 
     def lock(self) -> Response:
@@ -126,7 +126,9 @@ class _Guard:
 
     def _is_from_this_site(self) -> bool:
         own = request.host_url.rstrip("/")
-        if request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        # A link may open the front page, in a window that the linking site cannot see into.
+        linked = (request.method, request.path, request.headers.get("Sec-Fetch-Dest")) == ("GET", "/", "document")
+        if request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin") and not linked:
             return False
         try:
             host = urlsplit(own).hostname or ""

@@ -1,0 +1,1 @@
+"""The read-only fleet page, with /metrics and /healthz."""
