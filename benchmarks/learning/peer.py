@@ -17,7 +17,7 @@ from dermedge.learning.examples import Examples, balanced_accuracy, balanced_sha
 from dermedge.learning.fitting import whiten
 from dermedge.learning.lesson import Lesson, remember
 from dermedge.learning.tuning import improve, strategy
-from dermedge_host import data, trunks
+from dermedge_host import data, graphs, trunks
 from dermedge_host.training import train
 from learning.shared import Part, Results, embed, load
 
@@ -102,17 +102,15 @@ def frozen_network(bundle: Bundle):
                 bundle.members, packed.split([3 * m.size**2 for m in bundle.members], 1), strict=True
             ):
                 flows = [((pixels.reshape(-1, member.size, member.size, 3) - mean) / deviation).permute(0, 3, 1, 2)]
-                taps, own = trunks.DEPTHS[member.depth], {}
-                for conv, norm, tap, skip in trunks.layers(model):
+                taps, own = model.trunk.depths[member.depth], {}
+                for conv, norm, tap, skip, _ in trunks.steps(model, taps):
                     flow = norm(conv(flows[-1]))
                     flows = [*flows[-2:], flow + flows[-3] if skip else flow]
                     if tap in taps:
-                        window = torch.from_numpy(trunks.window(flow.shape[-1]))
+                        window = torch.from_numpy(graphs.window(flow.shape[-1]))
                         own[tap] = (
                             flow.permute(0, 2, 3, 1).flatten(1, 2).transpose(1, 2) @ window.outer(window).flatten()
                         ).sqrt()
-                    if len(own) == len(taps):
-                        break
                 pooled += [own[tap] for tap in taps]
             return torch.from_numpy(whiten(bundle.space, torch.cat(pooled, 1).numpy()))
 

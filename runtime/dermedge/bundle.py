@@ -28,9 +28,9 @@ from dermedge.inference.quality import Quality
 from dermedge.learning.fitting import Space
 from dermedge.learning.head import Calibration, Head
 from dermedge.learning.screening import Scope
-from dermedge.learning.whitening import Whitening
+from dermedge.learning.whitening import SHRINKAGE, Whitening
 
-FORMAT = 1
+FORMAT = 2  # adds a whitening's own shrinkage; a bundle that has none is written as format 1
 PREPROCESSING = "field-squeeze"
 MAX_BUNDLE_BYTES = 512 * 2**20
 MAX_MANIFEST_BYTES = 2**20
@@ -84,8 +84,10 @@ class Manifest(_Versioned):
     @classmethod
     def parse(cls, data: bytes) -> "Manifest":
         try:
-            if (version := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
-                raise BundleError(f"the bundle has format {version}, and this runtime reads {FORMAT}: upgrade dermedge")
+            if (version := msgspec.json.decode(data, type=_Versioned).format) not in range(1, FORMAT + 1):
+                raise BundleError(
+                    f"the bundle has format {version}, and this runtime reads up to {FORMAT}: upgrade dermedge"
+                )
             manifest = msgspec.json.decode(data, type=cls)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise BundleError(f"the manifest is damaged: {error}") from error
@@ -144,12 +146,7 @@ class Bundle:
 
         def add_head(space: Space, head: Head) -> HeadEntry:
             entry = pack_head(head, add)
-            entry.whitenings = tuple(
-                add(
-                    _save(centre=own.centre, scale=own.scale, axes=own.axes.astype(np.float16), variances=own.variances)
-                )
-                for own in space
-            )
+            entry.whitenings = tuple(add(_pack_whitening(own)) for own in space)
             return entry
 
         def add_member(own: Member) -> MemberEntry:
@@ -160,8 +157,9 @@ class Bundle:
         modality = add_head(self.scope.modality_space, self.scope.modality) if self.scope.modality else None
         heads = Heads(add_head(self.space, self.head), modality)
         sizes = {name: len(data) for name, data in parts.items()}
+        version = 1 if all(own.shrinkage == SHRINKAGE for own in (*self.space, *self.scope.modality_space)) else 2
         manifest = Manifest(
-            FORMAT, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, self.quality, sizes
+            version, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, self.quality, sizes
         )
         return msgspec.json.encode(manifest), parts
 
@@ -244,10 +242,19 @@ def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
     return Head(entry.classes, counts, means, weights, *described, importance, entry.unproven or ())
 
 
+def _pack_whitening(own: Whitening) -> bytes:
+    more = {} if own.shrinkage == SHRINKAGE else {"shrinkage": np.array([own.shrinkage], np.float32)}
+    return _save(centre=own.centre, scale=own.scale, axes=own.axes.astype(np.float16), variances=own.variances, **more)
+
+
 def _whitening(data: bytes, width: int) -> Whitening:
     tensors = _Tensors(data)
     axes, scale = tensors.get("axes", None, width), tensors.get("scale", width, positive=True)
-    return Whitening(tensors.get("centre", width), scale, axes, tensors.get("variances", len(axes) + 1, positive=True))
+    variances = tensors.get("variances", len(axes) + 1, positive=True)
+    shrinkage = float(tensors.get("shrinkage", 1, positive=True)[0]) if "shrinkage" in tensors else SHRINKAGE
+    if shrinkage > 1:
+        raise BundleError("the tensor 'shrinkage' is out of range")
+    return Whitening(tensors.get("centre", width), scale, axes, variances, shrinkage)
 
 
 def _save(**tensors: Array) -> bytes:

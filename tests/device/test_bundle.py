@@ -60,7 +60,7 @@ def test_a_wrong_head_is_refused_though_its_hash_is_right(bundle, change, cause)
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2, "members": None}, "upgrade dermedge"),
+        ({"format": 3, "members": None}, "upgrade dermedge"),
         ({"preprocessing": "other"}, "upgrade dermedge"),
         ({"parts": {"0" * 64: 2**40}}, "larger than"),
         ({"parts": {}}, "missing or altered"),

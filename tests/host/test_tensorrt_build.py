@@ -10,7 +10,7 @@ from dermedge.inference.embedder import self_test
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.tensorrt.engine import build_plan
 from dermedge.inference.tensorrt.precision import to_fp16
-from dermedge_host.trunks import DEPTHS, load_pretrained, make_member
+from dermedge_host.trunks import DEFAULT, TRUNKS, load_pretrained, make_member
 from support_nvidia import nvidia_module
 
 
@@ -25,6 +25,9 @@ def tensorrt_rtx(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def pretrained():
     return load_pretrained()
+
+
+DEPTHS = TRUNKS[DEFAULT].depths
 
 
 @pytest.fixture(scope="module", params=DEPTHS)

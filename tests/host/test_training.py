@@ -5,31 +5,40 @@ import pytest
 from huggingface_hub import hf_hub_download
 from sklearn import metrics as reference
 
+from dermedge.inference.embedder import Embedder
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.quality import Quality
-from dermedge.learning.calibration import calibrate
 from dermedge.learning.fitting import softmax
 from dermedge_host import data, heads, metrics, scope, trunks
 from dermedge_host.errors import DataError, WeightsError
 from dermedge_host.training import train
 from support import CLASSES, frame, run, write_classes
 
+DEPTHS = trunks.TRUNKS[trunks.DEFAULT].depths
 
-@pytest.mark.parametrize("depth", trunks.DEPTHS)
+
+@pytest.fixture(scope="module")
+def vgg():
+    return trunks.load_pretrained(trunk="vgg16")
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
 def test_every_exported_depth_matches_timm_and_fits_an_update(depth):
     model, pixels = trunks.load_pretrained(), frame("streaked", 3, 160)
-    (features,) = OnnxEngine([trunks.export(model, trunks.DEPTHS[depth], 160)]).run([pixels])
-    expected = np.concatenate(list(trunks.reference_features(model, trunks.DEPTHS[depth], pixels).values()))
+    (features,) = OnnxEngine([trunks.export(model, DEPTHS[depth], 160)]).run([pixels])
+    expected = np.concatenate(list(trunks.reference_features(model, DEPTHS[depth], pixels).values()))
     assert features == pytest.approx(expected, abs=2e-3)
     assert len(features) <= 1600
 
 
 def test_local_weights_give_the_hubs_graph_and_wrong_ones_are_named(bundle, tmp_path):
     model, member = (
-        trunks.load_pretrained(hf_hub_download(f"timm/{trunks.PRETRAINED}", "model.safetensors")),
+        trunks.load_pretrained(
+            hf_hub_download(f"timm/{trunks.TRUNKS[trunks.DEFAULT].pretrained}", "model.safetensors")
+        ),
         bundle.members[0],
     )
-    assert trunks.export(model, trunks.DEPTHS[member.depth], member.size) == member.graph
+    assert trunks.export(model, DEPTHS[member.depth], member.size) == member.graph
     (tmp_path / "w.safetensors").write_bytes(b"junk")
     with pytest.raises(WeightsError, match=r"w\.safetensors"):
         trunks.load_pretrained(tmp_path / "w.safetensors")
@@ -72,15 +81,11 @@ def test_folds_keep_families_whole_and_classes_even():
     assert all((np.bincount(families[fold] % 4) == 15).all() and len(set(families[fold])) == 20 for fold in folds)
 
 
-def test_calibration_finds_the_true_sharpness_and_a_threshold_for_95_percent():
-    rng, referred = np.random.default_rng(0), np.array([True, False, False])
-    logits = rng.normal(size=(8000, 3))
-    labels = (softmax(logits * 2).cumsum(axis=1) < rng.random((8000, 1))).sum(axis=1)
-    found = calibrate(logits[:4000], labels[:4000], referred)
-    assert found.sharpness == pytest.approx(2, rel=0.1)
-    risks = softmax(logits[4000:] * found.sharpness)[labels[4000:] == 0, 0]
-    assert (risks >= found.refer_from).mean() == pytest.approx(0.95, abs=0.02)
-    assert calibrate(logits[:20], labels[:20], referred).refer_from <= 0.05
+@pytest.mark.parametrize("depth", trunks.TRUNKS["vgg16"].depths)
+def test_a_vgg_member_passes_its_self_test(vgg, depth):
+    member = trunks.make_member(vgg, depth, 48, heat=True)
+    embedder = Embedder.load([member])
+    assert len(embedder.embed(frame())) == sum(map(len, embedder.maps(frame())[::2])) <= 1600
 
 
 def test_scores_match_scikit_learn_and_an_unanswered_image_counts_as_wrong():

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.inference.field import crop_to_field
+from dermedge.inference.embedder import prepare
 from dermedge.inference.onnx_engine import OnnxEngine
-from dermedge.inference.resizing import resize
 from dermedge.learning.fitting import Points, softmax
 from dermedge_host import data, heads, trunks
 from dermedge_host.metrics import macro_auc
@@ -40,16 +39,14 @@ def choose(model: Any, samples: Sequence[data.Sample], labels: Array, families: 
 
 def _scores(model: Any, samples: Sequence[data.Sample], labels: Array, families: Array) -> dict[str, float]:
     size = SIZES[1]
-    taps = sorted({tap for taps in trunks.DEPTHS.values() for tap in taps})
+    taps = sorted({tap for taps in model.trunk.depths.values() for tap in taps})
     blank = trunks.reference_features(model, taps, np.zeros((size, size, 3), np.uint8))
     column_taps = np.repeat(taps, [len(blank[tap]) for tap in taps])
     engine = OnnxEngine([trunks.export(model, taps, size)])
-    rows = data.each_frame(
-        samples, lambda _, frame: engine.run([resize(crop_to_field(frame), size)])[0], "Choosing depths"
-    )
+    rows = data.each_frame(samples, lambda _, frame: engine.run(prepare(frame, [size]))[0], "Choosing depths")
     features = np.array(list(rows))
     scores = {}
-    for depth, own in trunks.DEPTHS.items():
+    for depth, own in model.trunk.depths.items():
         columns = features[:, np.isin(column_taps, own)]
         probabilities = np.zeros((len(labels), labels.max() + 1))
         for fold in heads.folds(labels, families):

@@ -9,7 +9,7 @@ from sklearn.utils.extmath import randomized_svd
 from dermedge.arrays import Array
 from dermedge.learning.fitting import Points, Space, fit
 from dermedge.learning.head import Calibration, Head
-from dermedge.learning.whitening import Whitening
+from dermedge.learning.whitening import SHRINKAGE, Whitening
 
 FOLDS = 4
 MAX_RANK = 256
@@ -42,10 +42,14 @@ def estimate_whitening(points: Points) -> Whitening:
 
 
 def fit_head(
-    points: Points, widths: Sequence[int], classes: Sequence[str], benign: Sequence[str] = ()
+    points: Points,
+    widths: Sequence[int],
+    classes: Sequence[str],
+    benign: Sequence[str] = (),
+    shrinkage: float = SHRINKAGE,
 ) -> tuple[Space, Head]:
     """Each member's whitening, and a head that is not yet calibrated."""
     blocks = np.split(points.features, np.cumsum(widths)[:-1], axis=1)
-    space = tuple(estimate_whitening(replace(points, features=block)) for block in blocks)
+    space = tuple(replace(estimate_whitening(replace(points, features=own)), shrinkage=shrinkage) for own in blocks)
     merged, weights, neutral = points.merged(), fit(space, points).astype(np.float32), Calibration()
     return space, Head(tuple(classes), merged.counts, merged.features, weights, tuple(benign), neutral, neutral)

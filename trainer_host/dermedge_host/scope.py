@@ -25,8 +25,8 @@ STRAY_SHARE, STRAY_IMAGES = 0.005, 10
 LESION_IMAGES = 600  # that join their modality's images, to show it more cameras and diseases
 
 
-def by_distance(unseen_distances: Array) -> Scope:
-    return Scope(ROOM * float(np.quantile(unseen_distances, 0.995)) + 1e-3)
+def by_distance(distances: Sequence[Array]) -> Scope:
+    return Scope(ROOM * max(float(np.quantile(own, 0.995)) for own in distances) + 1e-3)
 
 
 def least_quality(measured: Array, skin: bool = True) -> Quality:

@@ -18,7 +18,6 @@ from dermedge.inference import heat
 from dermedge.inference.embedder import Embedder
 from dermedge.inference.field import find_field
 from dermedge.inference.images import read_image
-from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.quality import flaw
 from dermedge.learning.head import Voter
 from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY, Screen
@@ -55,9 +54,17 @@ class Classifier:
 
     @classmethod
     def load(
-        cls, bundle: str | os.PathLike[str] | Bundle, threads: int = 1, fast: bool = False, voting: Voting = "soft"
+        cls,
+        bundle: str | os.PathLike[str] | Bundle,
+        threads: int = 1,
+        fast: bool = False,
+        voting: Voting = "soft",
+        int8: bool = True,
     ) -> "Classifier":
-        """Verify and self-test a bundle. `fast` runs the first member alone instead of the ensemble."""
+        """Verify and self-test a bundle. `fast` runs the first member alone instead of the ensemble.
+
+        Unless `int8` is false, the bundle's INT8 graphs serve if they are faster on this machine.
+        """
         if threads < 1:
             raise ConfigError(f"threads must be at least 1, not {threads}")
         if voting not in get_args(Voting):
@@ -65,8 +72,7 @@ class Classifier:
         if not isinstance(bundle, Bundle):
             bundle = Bundle.read(Path(bundle))
         members = bundle.members[:1] if fast else bundle.members
-        engine = OnnxEngine([member.graph + member.maps for member in members], threads)
-        return cls(Embedder(members, engine), bundle, fast, voting)
+        return cls(Embedder.load(members, threads, int8), bundle, fast, voting)
 
     @property
     def classes(self) -> tuple[str, ...]:

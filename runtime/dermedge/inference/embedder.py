@@ -1,6 +1,9 @@
 """Frames to features, on an engine that has reproduced the bundle's self-test vectors."""
 
+import logging
+import timeit
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +15,11 @@ from dermedge.inference.field import crop_to_field
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge.inference.resizing import resize
 
+log = logging.getLogger(__name__)
+
 SELF_TEST_TOLERANCE = 0.01  # relative length of the error
+INT8_TOLERANCE = 0.05
+WORTH_INT8 = 0.85  # of FP32's time; the margin keeps a board on which they are level from changing its mind
 
 
 class Engine(Protocol):
@@ -29,6 +36,21 @@ class Embedder:
         self_test(members, engine)
         self.members, self.engine, self._standby = members, engine, engine
         self.failure: str | None = None  # why the faster engine no longer serves
+
+    @classmethod
+    def load(cls, members: Sequence[Member], threads: int = 1, int8: bool = False) -> "Embedder":
+        """On onnxruntime. With `int8`, the members' INT8 graphs serve if they are right and faster on this machine."""
+        embedder = cls(members, OnnxEngine([member.graph + member.maps for member in members], threads))
+        if int8 and any(member.int8 for member in members):
+            try:
+                engine = OnnxEngine([member.int8 or member.graph for member in members], threads, "onnxruntime int8")
+                self_test(members, engine, INT8_TOLERANCE)
+            except BundleError as error:
+                log.warning("FP32 serves in place of INT8: %s", error)
+            else:
+                if _is_faster(members, engine, embedder.engine):
+                    embedder.engine = engine
+        return embedder
 
     def accelerate(self, engine: Engine) -> None:
         self_test(self.members, engine)
@@ -73,14 +95,22 @@ def prepare(frame: Array, sizes: Sequence[int]) -> list[Array]:
     return [resize(field, size) for size in sizes]
 
 
-def self_test(members: Sequence[Member], engine: Engine) -> None:
+def self_test(members: Sequence[Member], engine: Engine, tolerance: float = SELF_TEST_TOLERANCE) -> None:
     try:
         outputs = _features(members, engine, [member.test_input for member in members])
     except InferenceError as error:
         raise BundleError(f"the self-test failed: {error}") from error
     for number, (member, output) in enumerate(zip(members, outputs, strict=True), 1):
-        if np.linalg.norm(output - member.test_output) > SELF_TEST_TOLERANCE * np.linalg.norm(member.test_output):
+        if np.linalg.norm(output - member.test_output) > tolerance * np.linalg.norm(member.test_output):
             raise BundleError(f"the self-test failed: member {number} gives other features on {engine.name}")
+
+
+def _is_faster(members: Sequence[Member], engine: Engine, other: Engine) -> bool:
+    inputs = [member.test_input for member in members]
+    # In turns, and the best of each, so that a busy moment decides nothing.
+    turns = [[timeit.timeit(partial(own.run, inputs), number=1) for own in (engine, other)] for _ in range(4)]
+    first, second = np.min(turns, axis=0)
+    return bool(first < WORTH_INT8 * second)
 
 
 def _features(members: Sequence[Member], engine: Engine, inputs: Sequence[Array]) -> list[Array]:

@@ -38,5 +38,5 @@ def draw(terms: Sequence[Array], field: tuple[slice, slice], shape: Sequence[int
     heat = np.zeros((SIDE, SIDE), np.float32)
     for own in terms:
         density = Image.fromarray((own * own.size).astype(np.float32))
-        heat[rows, columns] += density.resize(heat[rows, columns].shape[::-1], Image.Resampling.BICUBIC)
+        heat[rows, columns] += np.asarray(density.resize(heat[rows, columns].shape[::-1], Image.Resampling.BICUBIC))
     return heat.clip(0) / max(float(heat.max()), 1e-9)

@@ -13,9 +13,8 @@ onnxruntime.disable_telemetry_events()
 class OnnxEngine:
     """Runs members' graphs on the CPU. Any number of threads may call it at once."""
 
-    name = "onnxruntime"
-
-    def __init__(self, graphs: Sequence[bytes], threads: int = 1) -> None:
+    def __init__(self, graphs: Sequence[bytes], threads: int = 1, name: str = "onnxruntime") -> None:
+        self.name = name
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # failures come as exceptions

@@ -1,45 +1,78 @@
-"""Calibration from logits of images that a head was not fitted on."""
+"""Calibration from logits of images that a head was not fitted on.
 
+The referral threshold is an order statistic: a further lesion falls below the r-th lowest of n with probability
+r / (n + 1), whatever the distribution. So it takes 19 lesions to show a sensitivity of 95%.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from dermedge.arrays import Array
-from dermedge.learning.examples import Examples, balanced_shares
+from dermedge.learning.examples import Examples
 from dermedge.learning.fitting import Space, softmax
 from dermedge.learning.head import CAUTIOUS_THRESHOLD, Calibration, Head, Voter
 
-SENSITIVITY = 0.95
+MISS_RATE = 0.05
+MIN_LESIONS = 19
+MAX_THRESHOLD = 0.5
 PRIOR_STRENGTH = 10  # on the squared log of the change in sharpness, against the summed loss
 
 
-def calibrate(logits: Array, labels: Array, referred: Array, before: Calibration | None = None) -> Calibration:
-    """The sharpness with the least class-balanced log loss, and the referral threshold that goes with it.
+def calibrated(head: Head, logits: Sequence[Array], labels: Array, lesions: Array, afresh: bool = True) -> Head:
+    """`logits` are the fast member's and the ensemble's; `lesions` counts, by class, those that the images show.
 
-    With `before`, few images move the sharpness only a little, and the threshold can only fall.
+    Unless `afresh`, the head's own calibration gives way only as far as the images speak against it.
     """
-    start = before.sharpness if before else 1.0
-    present, columns = np.unique(labels, return_inverse=True)  # a class with no images must not count as never right
-    shares = balanced_shares(labels) * len(labels)
-
-    def cost(step: float) -> float:
-        truth = softmax(logits[:, present] * start * np.exp(step))[np.arange(len(labels)), columns]
-        return float(-shares @ np.log(truth + 1e-12) + (PRIOR_STRENGTH if before else 1) * step**2)
-
-    sharpness = float(start * np.exp(min(np.linspace(-2.5, 2.5, 101), key=cost)))
-    risks = np.sort((softmax(logits * sharpness) @ referred)[referred[labels]])
-    # A further such image falls below the r-th lowest of n with probability r / (n + 1).
-    missed = int((1 - SENSITIVITY) * (len(risks) + 1))
-    ceiling = before.refer_from if before else 0.5 if missed else CAUTIOUS_THRESHOLD
-    return Calibration(sharpness, float(min([ceiling, *risks[max(missed - 1, 0) :][:1]])))
+    few = (lesions < MIN_LESIONS) & (head.unproven_classes | afresh)
+    head = replace(head, unproven=tuple(name for name, own in zip(head.classes, few, strict=True) if own))
+    shown = int(lesions @ head.referred) >= MIN_LESIONS
+    found = []
+    for table, before in zip(logits, (None, None) if afresh else (head.fast, head.ensemble), strict=True):
+        sharpness = _sharpness(table, labels, before)
+        found.append(
+            Calibration(sharpness, _threshold(_risks(head, softmax(table * sharpness), labels), shown, before))
+        )
+    return replace(head, fast=found[0], ensemble=found[1])
 
 
 def recalibrated(space: Space, head: Head, validation: Examples) -> Head:
     features, labels = validation.of(head.classes)
     if not len(labels):
         return head
-    fast, ensemble = (
-        calibrate(voter.logits(features), labels, head.referred, voter.calibration)
-        for voter in (Voter(space, head, fast=True), Voter(space, head))
-    )
-    return replace(head, fast=fast, ensemble=ensemble)
+    logits = [Voter(space, head, fast).logits(features) for fast in (True, False)]
+    return calibrated(head, logits, labels, validation.lesions_of(head.classes), afresh=False)
+
+
+def _sharpness(logits: Array, labels: Array, before: Calibration | None) -> float:
+    """The one with the least log loss. As in fitting, weights undo half of the imbalance between classes."""
+    start = before.sharpness if before else 1.0
+    if not len(labels):
+        return start
+    present, columns = np.unique(labels, return_inverse=True)  # a class with no images must not count as never right
+    shares = np.bincount(labels)[labels] ** -0.5
+    shares /= shares.mean()
+
+    def cost(step: float) -> float:
+        truth = softmax(logits[:, present] * start * np.exp(step))[np.arange(len(labels)), columns]
+        return float(-shares @ np.log(truth + 1e-12) + (PRIOR_STRENGTH if before else 1) * step**2)
+
+    return float(np.clip(start * np.exp(min(np.linspace(-2.5, 2.5, 101), key=cost)), 1e-3, 1000))
+
+
+def _risks(head: Head, probabilities: Array, labels: Array) -> Array:
+    """For each image that needs referral, lowest first, the highest threshold at which it gets it."""
+    anyway = probabilities @ head.unproven_referred >= CAUTIOUS_THRESHOLD
+    return np.sort(np.where(anyway, 1, probabilities @ head.referred)[head.referred[labels]])
+
+
+def _threshold(risks: Array, shown: bool, before: Calibration | None) -> float:
+    """`shown`: the risks are of enough lesions to set a threshold by themselves."""
+    estimate = float(min([MAX_THRESHOLD, *risks[max(int(MISS_RATE * (len(risks) + 1)) - 1, 0) :][:1]]))
+    if not before:
+        return estimate if shown else min(estimate, CAUTIOUS_THRESHOLD)
+    expected = MISS_RATE * len(risks)
+    if (risks < before.refer_from).sum() > expected + expected**0.5:
+        return estimate
+    return max(estimate, before.refer_from) if shown else before.refer_from

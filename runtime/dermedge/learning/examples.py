@@ -17,11 +17,17 @@ ANCHORS = 400  # for each class
 class Examples:
     features: Array
     labels: Sequence[str]
+    lesions: Sequence[str] = ()  # for each, a key that the images of one lesion or patient share; or none
 
     def __add__(self, other: "Examples") -> "Examples":
         if not other.labels:
             return self
         return Examples(np.concatenate([self.features, other.features]), [*self.labels, *other.labels])
+
+    def lesions_of(self, classes: Sequence[str]) -> Array:
+        """How many lesions of each class these are known to show."""
+        pairs = set(zip(names.positions(self.labels, classes), self.lesions, strict=False))
+        return np.bincount([label for label, _ in pairs if label >= 0], minlength=len(classes))
 
     def of(self, classes: Sequence[str]) -> tuple[Array, Array]:
         """The features of the examples that belong to these classes, and their class positions."""

@@ -45,8 +45,12 @@ class Head:
         return np.array(names.positions(self.classes, self.benign)) < 0
 
     @property
+    def unproven_classes(self) -> Array:
+        return np.array(names.positions(self.classes, [*map(self.resolve, self.unproven)])) >= 0
+
+    @property
     def unproven_referred(self) -> Array:
-        return self.referred & (np.array(names.positions(self.classes, [*map(self.resolve, self.unproven)])) >= 0)
+        return self.referred & self.unproven_classes
 
     def correction(self, space: Space) -> Array:
         """What the weights know beyond the statistics head, the one fitted on counts and means alone."""

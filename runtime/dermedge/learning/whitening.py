@@ -7,7 +7,7 @@ import numpy as np
 
 from dermedge.arrays import Array
 
-SHRINKAGE = 0.45  # how far the measured covariance is pulled toward the identity
+SHRINKAGE = 0.45
 BIAS_INPUT = 4.0  # a constant last coordinate; a large one lets the bias escape most of the weight penalty
 
 
@@ -19,10 +19,11 @@ class Whitening:
     scale: Array  # (features,), applied before the axes
     axes: Array  # (rank, features), orthonormal
     variances: Array  # (rank + 1,)
+    shrinkage: float = SHRINKAGE  # how far the covariance is pulled toward the identity
 
     @cached_property
     def _gains(self) -> Array:
-        return ((1 - SHRINKAGE) * self.variances + SHRINKAGE) ** -0.5
+        return ((1 - self.shrinkage) * self.variances + self.shrinkage) ** -0.5
 
     @cached_property
     def _whitened_variances(self) -> Array:

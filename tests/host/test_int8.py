@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dermedge import Classifier
+from dermedge.bundle import Bundle
+from dermedge.inference import embedder
+from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge_host import parity, quantising, trunks
+from support import CLASSES, frame
+
+
+def inputs(bundle, seeds):
+    sizes = [member.size for member in bundle.members]
+    return [embedder.prepare(frame(name, seed), sizes) for name in CLASSES for seed in seeds]
+
+
+@pytest.fixture(scope="module")
+def graphs(bundle):
+    model, images = trunks.load_pretrained(), zip(*inputs(bundle, range(4)), strict=True)
+    return [
+        quantising.quantise(trunks.layers(model, model.trunk.depths[member.depth]), np.array(own))
+        for member, own in zip(bundle.members, images, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def gated(bundle, graphs):
+    return parity.with_int8(bundle, graphs, inputs(bundle, range(600, 615)))
+
+
+def test_int8_features_stay_close_and_leave_the_feature_space_alone(bundle, graphs, gated, tmp_path):
+    (own, *_) = inputs(bundle, [800])
+    exact = OnnxEngine([member.graph for member in bundle.members]).run(own)
+    for found, expected in zip(OnnxEngine(graphs).run(own), exact, strict=True):
+        assert np.linalg.norm(found - expected) < 0.04 * np.linalg.norm(expected)
+    gated.write(tmp_path / "b")
+    assert [member.int8 for member in Bundle.read(tmp_path / "b").members] == graphs
+    assert gated.trunks == bundle.trunks
+
+
+def test_a_graph_that_changes_labels_does_not_ship(bundle, graphs):
+    """A head of noise has narrow margins, so the same rounding changes its labels."""
+    weights = np.random.default_rng(0).normal(size=bundle.head.weights.shape).astype(np.float32)
+    fickle = replace(bundle, head=replace(bundle.head, weights=weights))
+    assert not parity.with_int8(fickle, graphs, inputs(bundle, range(600, 615))).members[0].int8
+
+
+@pytest.mark.parametrize(
+    ("share", "allowed", "serves"), [(np.inf, True, True), (0, True, False), (np.inf, False, False)]
+)
+def test_int8_serves_only_if_it_is_allowed_and_faster(gated, monkeypatch, share, allowed, serves):
+    monkeypatch.setattr(embedder, "WORTH_INT8", share)
+    classifier = Classifier.load(gated, int8=allowed)
+    assert classifier.embedder.engine.name == ("onnxruntime int8" if serves else "onnxruntime")
+    assert classifier.classify(frame("dotted", 900)).label == "dotted"
+    assert classifier.heat_map(frame("dotted", 900), "dotted").max() == 1
+
+
+def test_fp32_serves_where_int8_is_wrong(bundle, graphs, monkeypatch, caplog):
+    monkeypatch.setattr(embedder, "WORTH_INT8", np.inf)
+    model, first = trunks.load_pretrained(), bundle.members[0]
+    other = trunks.export(model, model.trunk.depths[first.depth][::-1], first.size)
+    for wrong in (other, b"junk"):
+        classifier = Classifier.load(replace(bundle, members=(replace(first, int8=wrong),)), fast=True)
+        assert classifier.embedder.engine.name == "onnxruntime"
+    assert caplog.text.count("FP32 serves in place of INT8") == 2
