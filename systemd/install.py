@@ -33,18 +33,22 @@ from dermedge.files import write_atomically  # noqa: E402
 OPENCV_WHEELS = ("opencv-python", "opencv-python-headless", "opencv-contrib-python", "opencv-contrib-python-headless")
 GROUPS = "video,render,dialout,input"
 SETTLE_SECONDS = 3  # how long a service must stay up to count as started
+KIOSK = "dermedge-kiosk"
+# By the command that each brings. cage does not start without Xwayland, yet does not depend on it.
+KIOSK_PACKAGES = {"cage": "cage", "Xwayland": "xwayland", "chromium": "chromium", "chvt": "kbd"}
 MODEL_LINE = 'model = "model.bundle"'
-# Run by the new runtime: fails on settings that it would refuse, and prints whether there is anything to serve.
+# Run by the new runtime: fails on settings that it would refuse, and prints the port and whether it has work.
 CHECK_DEVICE = """
 import pathlib, sys
 from dermedge import Classifier, DermedgeError, config, daemon
+from dermedge.settings import load
 try:
     settings = load(config.Config, pathlib.Path(sys.argv[1]), {})
     if settings.model:
         Classifier.load(settings.model)
 except DermedgeError as error:
     sys.exit(str(error))
-print(bool(settings.model or settings.fleet))
+print(settings.port, bool(settings.model or settings.fleet))
 """
 
 
@@ -79,13 +83,16 @@ def say(text: str) -> None:
 
 
 class Installer:
-    def __init__(self, root: Path, board: Board | None) -> None:
+    def __init__(self, root: Path, board: Board | None, kiosk: bool) -> None:
         """With no `board`, for the host."""
         self.root, self.board = root, board
         self.name = "dermedge" if board else "dermedge-host"
         self.home, self.state = root / "opt" / self.name, root / "var/lib" / self.name
         self.current = self.home / "current"
         self.config = root / "etc/dermedge" / ("device.toml" if board else "host.toml")
+        self.units = root / "etc/systemd/system"
+        self.kiosk = bool(board) and (kiosk or (self.units / f"{KIOSK}.service").exists())
+        self.port = ""
         self.undo = ExitStack()
 
     def install(self, model: Path | None) -> None:
@@ -96,12 +103,19 @@ class Installer:
             except BlockingIOError:
                 raise InstallError("another installation is under way") from None
             self.add_system_packages()
-            self.add_user()
+            self.add_user(self.name, f"/var/lib/{self.name}", *(["--groups", GROUPS] if self.board else []))
+            # Before the first start, since `join` and `init` give what they write to this folder's owner.
+            self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            run("chown", f"{self.name}:", self.state)
             try:
                 with self.undo:
                     venv = self.build()
                     serves = self.configure(venv, model) or self.is_ready()  # on a release that it kept
+                    if self.kiosk:
+                        self.add_kiosk(venv)
                     self.switch(venv, serves)
+                    if self.kiosk:
+                        run("systemctl", "enable", f"{KIOSK}.service")
                     self.undo.pop_all()
             except InstallError as error:
                 kept = "the runtime that was there stays" if self.current.exists() else "no runtime was installed"
@@ -113,24 +127,36 @@ class Installer:
         if serves:
             say(f"{self.name} is running. Its settings are in {self.config}.")
         else:
-            say(f"Installed, and not started: it has no model. Set [fleet] in {self.config} and run this again,")
-            say("or run it again with --model BUNDLE.")
+            say("Installed, and not started: it has no model. Go on with `sudo dermedge join FILE`,")
+            say("or run this again with --model BUNDLE.")
+        if self.kiosk:
+            say("From the next boot, the console takes the screen.")
 
     def add_system_packages(self) -> None:
         wanted = {"ensurepip": "python3-venv", **(self.board.packages if self.board else {})}
-        if missing := [package for module, package in wanted.items() if not importlib.util.find_spec(module)]:
+        missing = [package for module, package in wanted.items() if not importlib.util.find_spec(module)]
+        missing += [package for command, package in KIOSK_PACKAGES.items() if self.kiosk and not shutil.which(command)]
+        if missing:
             say(f"Installing {', '.join(missing)} with apt")
             quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
             run("apt-get", "update", env=quiet)
             run("apt-get", "install", "--yes", "--no-upgrade", "--no-install-recommends", *missing, env=quiet)
             importlib.invalidate_caches()
 
-    def add_user(self) -> None:
+    def add_user(self, name: str, home: str, *options: str) -> None:
         command = ["useradd", "--system", "--user-group", "--shell", "/usr/sbin/nologin", "--no-create-home"]
-        command += ["--home-dir", f"/var/lib/{self.name}", *(["--groups", GROUPS] if self.board else []), self.name]
+        command += ["--home-dir", home, *options, name]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode not in (0, 9):  # 9: the user exists
             raise InstallError(result.stderr.strip())
+
+    def add_kiosk(self, venv: Path) -> None:
+        self.add_user(KIOSK, f"/run/{KIOSK}", "--groups", "video,render")
+        unit = self.units / f"{KIOSK}.service"
+        if not unit.exists() and not (self.state / "access/pin.hash").exists():
+            say("The console needs a PIN of 4 to 12 digits, to lock when it is idle")
+            run(venv / "bin/dermedge", "pin", "--config", self.config)
+        self.put(unit, (CHECKOUT / "systemd" / unit.name).read_text().replace(":8750/", f":{self.port}/").encode())
 
     def build(self) -> Path:
         venv = Path(tempfile.mkdtemp(prefix="runtime-", dir=self.home))
@@ -167,7 +193,8 @@ class Installer:
                 self.config.write_bytes(b"".join(lines))  # in place, to keep its owner and mode
             self.put(self.config.with_name("model.bundle"), model.read_bytes())
         try:
-            return run(venv / "bin/python", "-Ic", CHECK_DEVICE, self.config).endswith("True\n")
+            *_, self.port, serves = run(venv / "bin/python", "-Ic", CHECK_DEVICE, self.config).split()
+            return serves == "True"
         except InstallError:
             raise InstallError(f"the new runtime cannot run with {self.config}, for the reason above") from None
 
@@ -179,10 +206,9 @@ class Installer:
             self.systemctl("stop")
             self.keep_database(venv)
         self.undo.callback(run, "systemctl", "daemon-reload")
-        units = self.root / "etc/systemd/system"
-        self.put(units / f"{self.name}.service", (CHECKOUT / f"systemd/{self.name}.service").read_bytes())
+        self.put(self.units / f"{self.name}.service", (CHECKOUT / f"systemd/{self.name}.service").read_bytes())
         if self.board and self.board.cuda:
-            self.put(units / "dermedge.service.d/jetson.conf", (CHECKOUT / "systemd/jetson.conf").read_bytes())
+            self.put(self.units / "dermedge.service.d/jetson.conf", (CHECKOUT / "systemd/jetson.conf").read_bytes())
         self.link(self.root / "usr/local/bin" / self.name, self.current / "bin" / self.name)
         os.sync()  # a power cut must not find the link on the disk, and the environment not
         self.link(self.current, venv)
@@ -269,11 +295,12 @@ def main() -> None:
     parser.add_argument("--model", type=Path, metavar="BUNDLE", help="a bundle to serve, until a host sends another")
     parser.add_argument("--board", choices=BOARDS, help="instead of the one detected")
     parser.add_argument("--host", action="store_true", help="install the fleet's host instead of a device")
-    about_root = "for tests: put the files under DIR; apt-get, useradd and systemctl still come from PATH"
+    parser.add_argument("--kiosk", action="store_true", help="show the console on this machine's screen, with a PIN")
+    about_root = "for tests: put the files under DIR; apt-get, useradd, chown and systemctl still come from PATH"
     parser.add_argument("--root", type=Path, default=Path("/"), metavar="DIR", help=about_root)
     args = parser.parse_args()
-    if args.host and (args.model or args.board):
-        parser.error("--model and --board are for a device")
+    if args.host and (args.model or args.board or args.kiosk):
+        parser.error("--model, --board and --kiosk are for a device")
     if args.model and not args.model.is_file():
         parser.error(f"--model: {args.model} is not a file")
     if args.root == Path("/") and os.geteuid():
@@ -287,9 +314,11 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     root = args.root.resolve()
     board = None if args.host else BOARDS[args.board] if args.board else detect(root)
+    if args.kiosk and board.cuda:
+        parser.error("--kiosk needs Debian's chromium, which JetPack lacks; see docs/jetson.md")
     say(f"Installing the device for {board.name}" if board else "Installing the host")
     try:
-        Installer(root, board).install(args.model)
+        Installer(root, board, args.kiosk).install(args.model)
     except (InstallError, OSError) as error:
         sys.exit(f"install.py: error: {error}")
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Stands in for apt-get, useradd and systemctl: `fake_system.py ROOT COMMAND ARGS...`. Every call is logged.
+"""Stands in for apt-get, useradd, chown and systemctl: `fake_system.py ROOT COMMAND ARGS...`. Every call is logged.
 
 `systemctl start` really runs the installed unit's command, with its paths under ROOT, and waits for READY=1.
 """

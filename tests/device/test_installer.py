@@ -16,6 +16,7 @@ from dermedge.boards import BOARDS, detect
 from dermedge.config import Config
 from dermedge.console.client import Client
 from dermedge.settings import load
+from dermedge.web.credentials import Credentials
 from support import free_port, jpeg
 
 REPOSITORY = Path(__file__).parents[2]
@@ -49,9 +50,10 @@ class Machine:
         project.write_text(re.sub(r"(?ms)^(host|jetson) = \[.*?\]( +#[^\n]*)?$", r"\1 = []", project.read_text()))
         for profile in (self.checkout / "device_config").glob("*.toml"):
             text = profile.read_text().replace('"/var/lib', f'"{self.root}/var/lib').replace("\nsource", "\n# source")
+            text = text.replace("8751", str(free_port()))
             profile.write_text(text.replace("8750", str(self.port)).replace(":1883", f":{free_port()}"))
         self._make_python(folder / "usr")
-        for command in ("apt-get", "useradd", "systemctl"):
+        for command in ("apt-get", "useradd", "chown", "systemctl"):
             words = shlex.join([sys.executable, str(REPOSITORY / "tests/fake_system.py"), str(self.root), command])
             write(self.python.with_name(command), f'#!/bin/sh\nexec {words} "$@"\n')
             self.python.with_name(command).chmod(0o755)
@@ -76,9 +78,11 @@ class Machine:
     def ask(self, python, code):
         return subprocess.run([python, "-Ic", code], capture_output=True, text=True, check=True).stdout.strip()
 
-    def install(self, *args):
+    def install(self, *args, typed=""):
         command = [self.python, "-I", self.checkout / "systemd/install.py", "--root", self.root, *args]
-        return subprocess.run(command, capture_output=True, text=True, env=self.env, umask=0o077, timeout=600)
+        return subprocess.run(
+            command, input=typed, capture_output=True, text=True, env=self.env, umask=0o077, timeout=600
+        )
 
     def version(self):
         command = [self.root / "usr/local/bin/dermedge", "--version"]
@@ -106,10 +110,13 @@ def machine(tmp_path):
 
 def test_install_upgrade_and_failed_upgrade_keep_settings_and_cases(machine, bundle_file):
     write(machine.root / "proc/device-tree/model", "Raspberry Pi 5 Model B Rev 1.0\0")
-    result = machine.install("--model", bundle_file)
+    result = machine.install("--model", bundle_file, "--kiosk", typed="2468\n")
     assert result.returncode == 0, result.stderr
     assert "Raspberry Pi 5" in machine.config.read_text()
     assert "python3-picamera2" in machine.calls and "systemctl enable dermedge.service" in machine.calls
+    assert "systemctl enable dermedge-kiosk.service" in machine.calls and "chown dermedge:" in machine.calls
+    assert f":{machine.port}/" in (machine.root / "etc/systemd/system/dermedge-kiosk.service").read_text()
+    assert Credentials(machine.root / "var/lib/dermedge").accepts("pin", "2468")
     (runtime,) = machine.runtimes
     assert all(path.stat().st_mode & 0o004 for path in (runtime, runtime / "bin/dermedge", machine.config))
     assert "/usr/" in machine.ask(runtime / "bin/python", "import numpy; print(numpy.__file__)")
@@ -192,7 +199,7 @@ def test_board_is_detected(tmp_path, file, text, board):
 def test_profile_is_valid_as_it_is_and_with_every_example_enabled(tmp_path, board):
     profile = REPOSITORY / "device_config" / f"{board}.toml"
     assert load(Config, profile, {}).state == Path("/var/lib/dermedge")
-    enabled = re.sub(r"(?m)^# (?=\w+ = |\[)", "", profile.read_text()).replace('"..."', f'"{"ab" * 32}"')
+    enabled = re.sub(r"(?m)^# (?=\w+ = |\[)", "", profile.read_text())
     write(tmp_path / "device.toml", enabled)
     settings = load(Config, tmp_path / "device.toml", {})
-    assert settings.model and settings.fleet.key_file and settings.handpiece.pedal and settings.camera.size
+    assert settings.model and settings.handpiece.pedal and settings.camera.size

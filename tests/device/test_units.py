@@ -38,3 +38,11 @@ def test_unit_is_sandboxed_and_leaves_devices_in_view(unit):
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 3.0
     assert ("Service has no device ACL" in report) == (unit.stem == "dermedge")
     assert ("has access to other software's temporary files" in report) == any(unit.parent.glob("*/jetson.conf"))
+
+
+def test_kiosk_unit_verifies_without_a_warning(tmp_path):
+    """With programs that exist: cage and chromium need not be installed here."""
+    path = tmp_path / "dermedge-kiosk.service"
+    path.write_text(re.sub(r"(?m)^(ExecStart\w*=\+?)\S+", r"\1/bin/true", (UNITS / path.name).read_text()))
+    result = analyse("verify", path)
+    assert (result.returncode, result.stdout + result.stderr) == (0, "")
