@@ -156,12 +156,14 @@ class Learner:
         device = self._device
         previous = device.model.head.classes if device.model else ()
         self._embed_missing(model)
-        while not device.serve(*self._tune(model, previous)):
-            pass
+        while True:
+            with suppress(UnknownCaseError):  # erased while the lesson was gathered
+                if device.serve(*self._tune(model, previous)):
+                    break
         if not device.config.fleet or device.db.get("restored"):  # a backup does not know what was sent since
             return
-        with device.db.transaction():
-            device.groups.seal(device.shareable(model), device.config.privacy.group_size)
+        retractions, size = device.cases.retractions, device.config.privacy.group_size
+        device.groups.seal(device.shareable(model, waiting=True), size, lambda: retractions == device.cases.retractions)
         if self._compute(refresh_outbox, device, model):
             self.on_update()
         if (upcoming := self.upcoming) and upcoming.bundle.trunks != model.bundle.trunks:
@@ -178,7 +180,7 @@ class Learner:
                 self.outcome = "frozen: the model stays as it is"
                 return kept or model.with_head(model.bundle.head), retractions
             learned_to = kept.learned_to if kept else 0
-            lesson, held_back, newest = gather(device, model, learned_to)
+        lesson, held_back, newest = gather(device, model, learned_to)
         if not newest:
             self.outcome = None
             return model.with_head(model.bundle.head), retractions

@@ -3,11 +3,12 @@ import os
 import shutil
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client
 
+from dermedge_host.fleet.state import HostState
 from support import Service, eventually, free_port, run
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -19,7 +20,8 @@ class Fleet:
     def __init__(self, folder, kind, start_daemon, stack):
         self._folder, self._start_daemon, self._stack = folder, start_daemon, stack
         self.port, self.traffic = free_port(), []
-        (folder / "mosquitto.conf").write_text(f"listener {self.port} 127.0.0.1\nallow_anonymous true\n")
+        limits = "max_packet_size 128000\nmax_queued_messages 5\n" if kind == "strict" else ""
+        (folder / "mosquitto.conf").write_text(f"listener {self.port} 127.0.0.1\nallow_anonymous true\n{limits}")
         embedded = [sys.executable, "-m", "dermedge_host.simulation.broker", self.port]
         self.broker = self._service(
             "broker", *(embedded if kind == "amqtt" else [MOSQUITTO, "-c", folder / "mosquitto.conf"])
@@ -29,7 +31,9 @@ class Fleet:
         self._config.write_text(
             f'state = "host"\nround_seconds = 0.3\nport = 0\n[fleet]\nbroker = "mqtt://127.0.0.1:{self.port}"\n'
         )
-        self.key = self.operator("key").strip()
+        self.folder = folder / "host"
+        with self.state() as state:
+            self.key = state.public_key
         self.tap = Client(CallbackAPIVersion.VERSION2)
         self.tap.reconnect_delay_set(1, 1)
         self.tap.on_connect = lambda client, *_: client.subscribe("#")
@@ -54,20 +58,38 @@ class Fleet:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def state(self):
+        return closing(HostState(self.folder))
+
+    def ask(self, question):
+        """`question(state)`, without the cost of a command."""
+        with self.state() as state:
+            return question(state)
+
     def status(self):
         return json.loads(self.operator("status", "--json"))
 
-    def device(self, name):
+    def device(self, name, folder=None, more=""):
         fleet = f'[fleet]\nbroker = "mqtt://127.0.0.1:{self.port}"\nhost_key = "{self.key}"\ndevice = "{name}"\n'
-        return self._start_daemon(name=name, settings=f"[learning]\ndelay_seconds = 3600\n{fleet}")
+        return self._start_daemon(name=folder or name, settings=f"[learning]\ndelay_seconds = 3600\n{fleet}{more}")
 
     def heard(self, ending):
         return [payload for topic, payload in self.traffic if topic.endswith(ending)]
 
 
-@pytest.fixture(params=["amqtt", "mosquitto"])
-def fleet(request, tmp_path, start_daemon):
-    if request.param == "mosquitto" and not MOSQUITTO:
+def _fleet(kind, folder, start_daemon):
+    if kind != "amqtt" and not MOSQUITTO:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("mosquitto is not installed")
     with ExitStack() as stack:
-        yield Fleet(tmp_path, request.param, start_daemon, stack)
+        yield Fleet(folder, kind, start_daemon, stack)
+
+
+@pytest.fixture(params=["amqtt", "mosquitto"])
+def fleet(request, tmp_path, start_daemon):
+    yield from _fleet(request.param, tmp_path, start_daemon)
+
+
+@pytest.fixture
+def strict_fleet(tmp_path, start_daemon):
+    """On a Mosquitto that takes small packets only, and queues hardly any."""
+    yield from _fleet("strict", tmp_path, start_daemon)

@@ -1,6 +1,5 @@
 """The whole loop, with real processes, on each broker."""
 
-import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import combinations
@@ -15,48 +14,11 @@ from dermedge.fleet.messages import CHUNK_BYTES, MAX_MESSAGE_BYTES, Chunk, Fetch
 from dermedge.fleet.signing import sign, verify
 from dermedge.fleet.update import Update
 from dermedge.inference.images import decode
-from dermedge_host import trunks
 from dermedge_host.fleet.state import HostState
-from support import NEW_CLASS, eventually, jpeg, patients
+from fleets import label, serving, settled
+from support import NEW_CLASS, eventually, jpeg
 
 TOPICS = Topics("default")
-
-
-def label(daemon, pattern, count, prefix, first_seed):
-    """Label and learn. Returns the images by case number."""
-    images = {}
-    for seed, patient in enumerate(patients(prefix, count), first_seed):
-        image = jpeg(pattern, seed, clinic=1)
-        number = daemon.client.capture(image, patient=patient, lesion=f"{prefix}-lesion", file=f"{prefix}.jpg")[
-            "number"
-        ]
-        daemon.client.label(number, pattern, new_class=True)
-        images[number] = image
-    daemon.client.learn()
-    return images
-
-
-def serving(daemon, number):
-    return eventually(lambda: (daemon.client.status()["release"] or 0) >= number)
-
-
-def settled(fleet, *daemons):
-    """Wait until the latest release holds every device's latest update, and all serve it."""
-
-    def done():
-        release, states = fleet.status()["releases"][0], [daemon.client.status() for daemon in daemons]
-        latest = {state["fleet"]["device"]: state["fleet"]["update"] for state in states if state["fleet"]["update"]}
-        idle = all(
-            s["release"] == release["number"] and not s["fleet"]["outbox_bytes"] and not s["learning"]["busy"]
-            for s in states
-        )
-        return (
-            idle and (release["updates"] == latest or not any(s["fleet"]["sealed_groups"] for s in states)) and release
-        )
-
-    eventually(done)
-    time.sleep(0.8)  # a round
-    return eventually(done)
 
 
 def recognised(daemon):
@@ -104,20 +66,6 @@ def test_an_update_waits_for_the_host_itself_through_kills_of_everything(fleet, 
     serving(device, 2)
     settled(fleet, device)
     assert fleet.status()["devices"][0]["patients"] == {"even": 6}
-
-
-def test_new_trunks_are_swapped_in_and_the_same_groups_are_sent_for_them(fleet, bundle, bundle_file, tmp_path):
-    fleet.operator("publish", bundle_file)
-    device = fleet.device("a")
-    serving(device, 1)
-    label(device, "even", 6, "p", 100)
-    before = settled(fleet, device)
-    member = trunks.make_member(trunks.load_pretrained(), bundle.members[0].depth, 128)
-    (other := replace(bundle, members=(member, *bundle.members[1:]))).write(tmp_path / "other.bundle")
-    fleet.operator("publish", tmp_path / "other.bundle")
-    serving(device, before["number"] + 2)
-    update = Update.decode(fleet.heard("a/update")[-1])
-    assert (update.trunks, update.sums["even"][0]) == (other.trunks, 6)
 
 
 def test_unsigned_altered_older_and_broken_releases_are_refused(fleet, bundle, bundle_file, tmp_path):

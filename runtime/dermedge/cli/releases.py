@@ -18,10 +18,10 @@ def install(args: Args) -> None:
     from dermedge.console.client import Client
 
     client = Client(load(config.Config, args.config, {"port": args.port}).port)
-    state = client._call("POST", "release", args.file.read_bytes())
+    state = client.release(args.file.read_bytes())
     while state["serving"] != state["announced"]:
         if state["problem"]:
             raise BundleError(state["problem"])
         time.sleep(0.2)
-        state = client._call("GET", "release")
+        state = client.release()
     print_json({"release": state["serving"]}) if args.json else print(f"serving release {state['serving']}")

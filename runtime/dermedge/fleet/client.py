@@ -73,6 +73,7 @@ class FleetClient:
             except MessageError as error:
                 if event.topic == self._topics.release:
                     self._problems.report("release", f"refused a release: {error}")
+                    self._uplink.greet()  # the host may have been put back to an earlier state
                 else:
                     log.warning("ignored a message: %s", error)
 

@@ -147,8 +147,9 @@ class Follower:
         if not release:
             return
         if fault := self._faults.get(release.parts):
-            stays = f"; release {serving.number} serves" if serving else ""
-            report("release", f"refused a release: {fault}{stays}")
+            if serving and serving.number == release.number:
+                return report("release", f"release {release.number} has to stay: {fault}")
+            report("release", f"refused a release: {fault}" + (f"; release {serving.number} serves" if serving else ""))
         elif release.upcoming and (fault := self._faults.get(release.upcoming)):
             report("release", f"refused the upcoming bundle: {fault}")
         elif self._frozen and serving and serving.number < release.clean_from:
@@ -248,16 +249,18 @@ class Follower:
         failed = [
             number for number, own, status in latest if release and own == release.number and status.startswith("error")
         ]
-        if not release or len(failed) < FAILURES or failed == self._examined or not (fallback := device.fallback):
+        if not release or len(failed) < FAILURES or failed == self._examined:
             return
         self._examined = failed
-        error = self._error_on(device.require_model(), failed)
-        model = device.prepare(device.db.bundle(fallback.manifest), fallback, device.model)
-        if error and not self._error_on(model, failed):
+        if not (error := self._error_on(device.require_model(), failed)):
+            return
+        fallback = device.fallback
+        model = fallback and device.prepare(device.db.bundle(fallback.manifest), fallback, device.model)
+        if model and not self._error_on(model, failed):
             device.db.set(failed_cases=" ".join(map(str, failed)))
             self._learner.go_back(model)
-            self._faults[release.parts] = BundleError(f"it fails on this device's images: {error}")
-            self._say_what_is_wrong()
+        self._faults[release.parts] = BundleError(f"it fails on this device's images: {error}")
+        self._say_what_is_wrong()
 
     def _error_on(self, model: Model, numbers: Iterable[int]) -> InferenceError | None:
         """The last error, if every one of these cases that is still there gives one."""

@@ -50,9 +50,11 @@ def begin(state: HostState) -> None:
             audit.note(db, "restore", release=highest)
 
 
-def unconfirmed(state: HostState, online: bool = False) -> list[str]:
-    sql = "SELECT device FROM devices LEFT JOIN statuses USING (device) WHERE NOT confirmed AND (online OR NOT ?)"
-    return [device for (device,) in state.db.query(sql, online)]
+def unheard(state: HostState) -> list[str]:
+    """Those that have not answered since the restore, and those online that the backup did not know."""
+    sql = """SELECT device FROM devices WHERE NOT confirmed AND NOT revoked
+             UNION SELECT device FROM statuses LEFT JOIN devices USING (device) WHERE online AND store IS NULL"""
+    return [device for (device,) in state.db.query(sql)]
 
 
 def _note_release(state: HostState, seen: Release) -> None:
@@ -64,5 +66,6 @@ def _note_release(state: HostState, seen: Release) -> None:
     db.set(highest_seen=max(seen.number, db.get("highest_seen", 0)))
     if not db.get("call"):  # files put back by hand
         db.set(restored=True)
-    elif not db.get("restored"):
+    elif not db.get("restored") and not db.get("restart"):  # else the next round numbers its release higher
+        state.note_change()
         history.record(state, history.draft_of(state, own.number), f"a device has release {seen.number}", retune=True)

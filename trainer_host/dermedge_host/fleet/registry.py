@@ -91,6 +91,7 @@ class Registry:
     def note_instance(self, device: str, hello: Hello) -> None:
         """A daemon that speaks again after another has taken its name is alive beside it."""
         counts = json.loads(self._db.one("SELECT instances FROM devices WHERE device = ?", device))
+        self.set(device, missed_trials=0)
         if hello.instance not in counts:
             self.set(
                 device,

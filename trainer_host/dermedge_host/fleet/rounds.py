@@ -59,7 +59,7 @@ def rollback(state: HostState, config: HostConfig, number: int | None = None) ->
             raise FleetError("the restored host has not heard its devices yet; is `dermedge-host serve` running?")
         if not (last := state.release):
             raise FleetError("nothing is released yet")
-        found = state.releases(1, last.number - 1 if number is None else number)
+        found = state.releases(1, (db.get("held") or last.number) - 1 if number is None else number)
         if not found or number not in (None, found[0]["number"]) or number == last.number:
             raise FleetError(f"there is no earlier release{'' if number is None else f' {number}'}")
         target = found[0]["number"]
@@ -68,7 +68,7 @@ def rollback(state: HostState, config: HostConfig, number: int | None = None) ->
             raise FleetError(f"the bundle behind release {target} is no longer here; publish it again")
         audit.note(db, "rollback", to=target)
         withdrawn = bool(db.get("restart"))
-        db.set(held=True, upcoming=None, restart=False)
+        db.set(held=target, upcoming=None, restart=False)
         db.query("DELETE FROM retired_classes")
         db.query("UPDATE releases SET kept = 0 WHERE number > ?", target)
         if found[0]["kept"]:
@@ -78,6 +78,7 @@ def rollback(state: HostState, config: HostConfig, number: int | None = None) ->
             _start_afresh(
                 state, config, draft.base, draft.sources, f"rollback to {target}, made again {how}", always=True
             )
+        state.note_change()  # so that what is newer waits as a candidate
         assert state.release
         return state.release
 

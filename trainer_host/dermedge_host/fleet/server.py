@@ -61,7 +61,7 @@ class Server:
         self._round_at = self._trial_ends = self._restore_ends = math.inf
         self._trial: Trial | None = None
         self._announced: object = None
-        self._announce, self._ask, self._call = Retry(ANNOUNCE_SECONDS), Retry(10), Retry(10)
+        self._announce, self._ask, self._call = Retry(ANNOUNCE_SECONDS), Retry(10), Retry(15)
 
     def run(self, stop: threading.Event) -> None:
         tick = 0.0
@@ -167,11 +167,11 @@ class Server:
             recovery.begin(self._state)
             patience = self._config.releases.restore_seconds
             self._restore_ends = min(self._restore_ends, now + patience) if self.link.connected else math.inf
-            if now >= self._restore_ends or not recovery.unconfirmed(self._state):
+            if now >= self._restore_ends or not recovery.unheard(self._state):
                 db.set(restored=None)
                 self._restore_ends, self._round_at = math.inf, now
         if (token := db.get("call")) and self.link.connected and self._call.due():
-            for device in recovery.unconfirmed(self._state, online=not db.get("restored")):
+            for device in recovery.unheard(self._state):
                 self._say(device, Call(token))
 
     def _close_round_if_due(self) -> None:

@@ -21,8 +21,10 @@ from dermedge_host.fleet.state import HostState
 
 log = logging.getLogger(__name__)
 
+MAX_MISSED_TRIALS = 2  # in a row; then a device is asked again only by name, or once it has reconnected
+
 _ABLE = """SELECT device, judges FROM statuses JOIN devices USING (device)
-           WHERE online AND judges NOTNULL AND key NOTNULL AND NOT revoked AND release = ?"""
+           WHERE online AND judges NOTNULL AND key NOTNULL AND NOT revoked AND (release = ?1 OR problem IS NULL)"""
 
 
 def stage(
@@ -44,7 +46,8 @@ def stage(
         return None
     db.set(objection=None)
     assert state.release
-    rows = db.query(f"{_ABLE} ORDER BY missed_trials, device", state.release.number)
+    reliable = f"AND missed_trials < {MAX_MISSED_TRIALS}" if isinstance(config.canaries, int) else ""
+    rows = db.query(f"{_ABLE} {reliable} ORDER BY release IS NOT ?1, missed_trials, device", state.release.number)
     for device in choose({device: json.loads(judges) for device, judges in rows}, config.canaries, unseen):
         db.insert("canaries", device=device)
     return conclude(state, config)
