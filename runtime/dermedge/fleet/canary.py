@@ -23,7 +23,7 @@ def jury(device: Device, model: Model) -> dict[int, str]:
     labels = {case.number: head.classes[at] for case, at in zip(held_back, positions, strict=True) if at >= 0}
     if privacy.epsilon or len(labels) < privacy.group_size:
         return {}
-    chosen = {}
+    chosen: dict[int, str] = {}
     for label, (fresh, returning) in waiting(device.groups.kin(labels)).items():
         patients = sorted(map(min, fresh + returning))[: max(MAX_PATIENTS, privacy.group_size)]
         chosen |= dict.fromkeys(patients[: len(patients) - len(patients) % privacy.group_size], label)

@@ -203,7 +203,7 @@ class Follower:
             self._trial = None
             del self._faults[trial.candidate]
         elif fault or tallies is not None:
-            self._trial, self.report = None, Report(trial, tallies or [], fault and str(fault)[:500])
+            self._trial, self.report = None, Report(trial, tallies or [], str(fault)[:500] if fault else None)
 
     def _load(self, parts: Parts) -> Model | None:
         """Self-tested, or None while parts are missing."""
