@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,28 @@ from hypothesis import strategies as st
 from dermedge import Classifier
 from dermedge.bundle import Bundle
 from dermedge.errors import BundleError
+from support import frame
+
+
+def test_a_format_1_bundle_opens_whole_and_keeps_its_verdicts(tmp_path):
+    """Version 0.1.0 wrote it, from drawn lesions and the first layers of the pretrained trunk."""
+    old = Bundle.read(path := Path(__file__).parent / "fixtures/format-1.bundle")
+    old.write(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == path.read_bytes()
+    assert old.trunks == "9dafce3e118244698966ed6479a52c7956638193483f484e931ec93347fa484d"
+    verdict = Classifier.load(old, fast=True).classify(frame("ringed", 500))
+    assert (verdict.label, verdict.refer, verdict.modality, verdict.caution) == ("ringed", True, "dermoscopic", None)
+    assert verdict.probabilities["ringed"] == pytest.approx(0.9962, abs=1e-3)
+
+
+def test_a_shrinkage_of_its_own_makes_it_format_2(bundle):
+    def again(shrinkage):
+        manifest, parts = replace(bundle, space=[replace(own, shrinkage=shrinkage) for own in bundle.space]).pack()
+        return json.loads(manifest)["format"], Bundle.unpack(manifest, parts.get).space[-1].shrinkage
+
+    assert again(0.75) == (2, 0.75)
+    with pytest.raises(BundleError, match="out of range"):
+        again(1.5)
 
 
 def test_reading_and_writing_gives_the_same_file(bundle, bundle_file, tmp_path):
