@@ -66,3 +66,15 @@ def test_fp32_serves_where_int8_is_wrong(bundle, graphs, monkeypatch, caplog):
         classifier = Classifier.load(replace(bundle, members=(replace(first, int8=wrong),)), fast=True)
         assert classifier.embedder.engine.name == "onnxruntime"
     assert caplog.text.count("FP32 serves in place of INT8") == 2
+
+
+@pytest.mark.parametrize("flips", [(1,), (0, 1)])
+def test_a_member_with_a_second_view_gives_the_same_for_the_flipped_frame(flips):
+    model, images = trunks.load_pretrained(), np.array([frame(name, 1, 64) for name in CLASSES * 4])
+    member = trunks.make_member(model, "early", 64, heat=True, flips=flips)
+    rough = OnnxEngine([quantising.quantise(trunks.layers(model, model.trunk.depths["early"]), images, flips)])
+    loaded = embedder.Embedder.load([member])
+    (exact,), flipped = loaded.engine.run(images[:1]), [np.flip(images[0], flips).copy()]
+    assert loaded.engine.run(flipped)[0] == pytest.approx(exact, abs=1e-4)
+    assert np.linalg.norm(rough.run(flipped)[0] - exact) < 0.04 * np.linalg.norm(exact)
+    assert sum(map(len, loaded.maps(images[0])[::2])) == len(exact)

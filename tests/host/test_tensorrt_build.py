@@ -40,6 +40,11 @@ def test_every_depth_builds_in_both_precisions(tensorrt_rtx, member):
     assert half > 0.4 * len(member.graph) and full > 0.8 * len(member.graph)  # each holds the weights
 
 
+def test_a_member_with_a_second_view_builds(tensorrt_rtx, pretrained):
+    graph = make_member(pretrained, "early", 160, flips=(0, 1)).graph
+    assert len(build_plan(graph, "fp16")) > 0.4 * len(graph)
+
+
 def test_every_member_of_a_trained_bundle_builds(tensorrt_rtx, bundle):
     for member in bundle.members:
         assert len(build_plan(member.graph, "fp16")) > 0.4 * len(member.graph)

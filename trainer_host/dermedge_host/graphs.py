@@ -45,7 +45,10 @@ def window(side: int) -> Array:
 
 
 class Graph:
-    def __init__(self) -> None:
+    """With `flips`, axes of the frame, it also sees the frame flipped along them, and averages the two views."""
+
+    def __init__(self, size: int, flips: Sequence[int]) -> None:
+        self._size, self._flips, self.views = size, flips, 2 if flips else 1
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
@@ -61,11 +64,23 @@ class Graph:
         constants = self.constant(kernel), self.constant(bias)
         return self.add("Conv", flow, *constants, kernel_shape=kernel.shape[2:], **attributes)
 
-    def finish(self, pooled: str, size: int, layers: Sequence[Layer]) -> bytes:
+    def start(self, frame: str) -> str:
+        """From 1 x size x size x 3 to views x 3 x size x size."""
+        flipped = frame
+        for axis in self._flips:
+            flipped = self.add("Gather", flipped, self.constant(np.arange(self._size)[::-1], np.int32), axis=1 + axis)
+        return self.add(
+            "Transpose", self.add("Concat", frame, flipped, axis=0) if self._flips else frame, perm=[0, 3, 1, 2]
+        )
+
+    def finish(self, pooled: str, layers: Sequence[Layer]) -> bytes:
         """Features are the square roots of the pooled taps, which suit a linear head better."""
-        self.nodes.append(helper.make_node("Sqrt", [pooled], ["features"]))
+        roots = self.add("Sqrt", pooled)
+        if self._flips:
+            self.add("ReduceMean", roots, axes=[0])
+        self.nodes[-1].output[0] = "features"
         width = sum(len(layer.bias) for layer in layers if layer.tap is not None)
-        frame = helper.make_tensor_value_info("frame", TensorProto.UINT8, [1, size, size, 3])
+        frame = helper.make_tensor_value_info("frame", TensorProto.UINT8, [1, self._size, self._size, 3])
         features = helper.make_tensor_value_info("features", TensorProto.FLOAT, [1, width])
         body = helper.make_graph(self.nodes, "member", [frame], [features], self.constants)
         opsets = [helper.make_opsetid("", OPSET)]
@@ -76,10 +91,10 @@ def geometry(layer: Layer) -> dict[str, Any]:
     return {"group": layer.groups, "strides": [layer.stride] * 2, "pads": [layer.padding] * 4}
 
 
-def write(layers: Sequence[Layer], size: int) -> tuple[bytes, bytes]:
+def write(layers: Sequence[Layer], size: int, flips: Sequence[int] = ()) -> tuple[bytes, bytes]:
     """The graph from uint8 pixels to features, and the piece that adds the heat map's outputs to it."""
-    graph = Graph()
-    flow = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+    graph = Graph(size, flips)
+    flow = graph.start(graph.add("Cast", "frame", to=TensorProto.FLOAT))
     flow = graph.add("Sub", flow, graph.constant(MEAN.reshape(1, 3, 1, 1)))
     pooled, taps = {}, {}
     outputs, side = [flow], size
@@ -98,7 +113,7 @@ def write(layers: Sequence[Layer], size: int) -> tuple[bytes, bytes]:
             taps[layer.tap] = flow, len(layer.bias), side
             pooled[layer.tap] = _pool(graph, *taps[layer.tap])
     joined = graph.add("Flatten", graph.add("Concat", *(pooled[tap] for tap in sorted(pooled)), axis=1))
-    return graph.finish(joined, size, layers), _maps([taps[tap] for tap in sorted(taps)])
+    return graph.finish(joined, layers), _maps([taps[tap] for tap in sorted(taps)], graph.views)
 
 
 def _pool(graph: Graph, flow: str, channels: int, side: int) -> str:
@@ -109,11 +124,11 @@ def _pool(graph: Graph, flow: str, channels: int, side: int) -> str:
     return flow
 
 
-def _maps(taps: Sequence[tuple[str, int, int]]) -> bytes:
+def _maps(taps: Sequence[tuple[str, int, int]], views: int) -> bytes:
     piece = GraphProto()
     for name, channels, side in taps:
         shares = numpy_helper.from_array(np.outer(window(side), window(side))[None], f"{name}.window")
         piece.initializer.append(shares)
-        for output, shape in ((name, [1, channels, side, side]), (shares.name, shares.dims)):
+        for output, shape in ((name, [views, channels, side, side]), (shares.name, shares.dims)):
             piece.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, shape))
     return ModelProto(graph=piece).SerializeToString()

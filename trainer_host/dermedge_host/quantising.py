@@ -37,18 +37,19 @@ class _Flow:
     origin: Tensor
 
 
-def quantise(layers: Sequence[Layer], images: Array) -> bytes:
+def quantise(layers: Sequence[Layer], images: Array, flips: Sequence[int] = ()) -> bytes:
     """`images` are the member's inputs to calibrate on, count x size x size x 3."""
-    graph, size = Graph(), images.shape[1]
+    graph = Graph(images.shape[1], flips)
     pixels, mean = torch.from_numpy(images).permute(0, 3, 1, 2).float(), torch.tensor(MEAN).float()
-    zero, name = round(MEAN.mean()), graph.add("Transpose", "frame", perm=[0, 3, 1, 2])
+    zero, name = round(MEAN.mean()), graph.start("frame")
     flows = [_Flow(name, pixels - _wide(mean), pixels, zero, torch.ones(3), zero - mean)]
     pooled = {}
     for layer, (low, high) in zip(layers, _ranges(layers, flows[0].exact), strict=True):
         flows = [*flows[-3:], _layer(graph, layer, flows, low, high)]
         if layer.tap is not None:
             pooled[layer.tap] = _pool(graph, flows[-1])
-    return graph.finish(graph.add("Concat", *(pooled[tap] for tap in sorted(pooled)), axis=1), size, layers)
+    joined = graph.add("Flatten", graph.add("Concat", *(pooled[tap] for tap in sorted(pooled)), axis=2))
+    return graph.finish(joined, layers)
 
 
 def _wide(values: Tensor) -> Tensor:
@@ -134,6 +135,6 @@ def _pool(graph: Graph, flow: _Flow) -> str:
     shares = np.outer(window(side), window(side)).reshape(1, -1)
     shares = np.rint(shares / shares.max() * 255)
     rows = graph.add("Transpose", flow.name, perm=[0, 2, 3, 1])
-    rows = graph.add("Reshape", rows, graph.constant([side * side, channels], np.int64))
+    rows = graph.add("Reshape", rows, graph.constant([graph.views, side * side, channels], np.int64))
     sums = graph.add("Cast", graph.add("MatMulInteger", graph.constant(shares, np.uint8), rows), to=TensorProto.FLOAT)
     return graph.add("Mul", sums, graph.constant(flow.step.numpy() / shares.sum()))

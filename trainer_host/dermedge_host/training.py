@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class _Part:
     families: Array
 
 
+class _Choice(NamedTuple):
+    model: Any
+    depth: str
+    size: int
+    flips: tuple[int, ...]
+
+
 def train(
     samples: Sequence[data.Sample],
     weights: Path | None = None,
@@ -59,7 +66,7 @@ def train(
         raise DataError(f"--benign names {unknown[0]!r}, but the classes are {', '.join(classes)}")
     taught, held = _split(sorted(samples, key=lambda sample: sample.image), classes)
     chosen = _trunks(trunks.load_pretrained(weights, trunk), taught, skin, recipe)
-    members = tuple(trunks.make_member(*own, heat=own is chosen[-1]) for own in chosen)
+    members = tuple(trunks.make_member(own.model, own.depth, own.size, own is chosen[-1], own.flips) for own in chosen)
     embedder, widths = Embedder.load(members), [len(member.test_output) for member in members]
 
     points, images, measured = _embed(embedder, taught, 8 if skin else 2)
@@ -101,35 +108,33 @@ def _split(samples: Sequence[data.Sample], classes: Sequence[str]) -> tuple[_Par
     return taught, back
 
 
-def _trunks(model: Any, part: _Part, skin: bool, recipe: Recipe | None) -> list[tuple[Any, str, int]]:
-    """Each member's model, depth and input size."""
-
+def _trunks(model: Any, part: _Part, skin: bool, recipe: Recipe | None) -> list[_Choice]:
     def choose() -> list[tuple[str, int]]:
         shapes = depth.choose(model, part.samples, part.labels, part.families)
         log.info("members: %s", ", ".join(f"{name} at {size} px" for name, size in shapes))
         return shapes
 
-    if not recipe:
-        return [(model, *shape) for shape in choose()]
-    shapes = recipe.team.from_leader(choose)
-    models = fine_tune(model, shapes, part.samples, part.labels, skin, recipe)
-    if not recipe.team.leads:
+    shapes = recipe.team.from_leader(choose) if recipe else choose()
+    models = fine_tune(model, shapes, part.samples, part.labels, skin, recipe) if recipe else [model] * len(shapes)
+    if recipe and not recipe.team.leads:
         raise SystemExit
-    return [(own, *shape) for own, shape in zip(models, shapes, strict=True)]
+    # All but the fast member take a second view, except frozen ones on skin, which gain little by it.
+    flips = (1,) if not skin else (0, 1) if recipe else ()
+    return [_Choice(models[number], *shape, flips if number else ()) for number, shape in enumerate(shapes)]
 
 
 def _inputs(embedder: Embedder, samples: Sequence[data.Sample], doing: str) -> list[list[Array]]:
     return list(data.each_frame(samples, lambda _, frame: embedder.prepare(frame), doing))
 
 
-def _quantised(embedder: Embedder, chosen: Sequence[tuple[Any, str, int]], part: _Part) -> list[bytes]:
+def _quantised(embedder: Embedder, chosen: Sequence[_Choice], part: _Part) -> list[bytes]:
     chances = 1 / np.bincount(part.labels)[part.labels]
     count = min(CALIBRATION_IMAGES, len(chances))
     rows = np.random.default_rng(0).choice(len(chances), count, replace=False, p=chances / chances.sum())
     inputs = _inputs(embedder, [part.samples[row] for row in rows], "Calibrating INT8")
     return [
-        quantising.quantise(trunks.layers(model, model.trunk.depths[name]), np.array(images))
-        for (model, name, _), images in zip(chosen, zip(*inputs, strict=True), strict=True)
+        quantising.quantise(trunks.layers(model, model.trunk.depths[name]), np.array(images), flips)
+        for (model, name, _, flips), images in zip(chosen, zip(*inputs, strict=True), strict=True)
     ]
 
 

@@ -94,11 +94,12 @@ def steps(model: Any, taps: Sequence[str]) -> list[Step]:
     return every[: 1 + max(number for number, step in enumerate(every) if step.tap in taps)]
 
 
-def make_member(model: Any, depth: str, size: int, heat: bool = False) -> Member:
+def make_member(model: Any, depth: str, size: int, heat: bool = False, flips: Sequence[int] = ()) -> Member:
     """Its self-test vector comes from torch, so an engine that reproduces it also proves the export."""
     pixels, taps = draw_lesion("dotted", np.random.default_rng(0), size), model.trunk.depths[depth]
-    features = np.concatenate(list(reference_features(model, taps, pixels).values()))
-    graph, maps = graphs.write(layers(model, taps), size)
+    views = [pixels, np.flip(pixels, flips)] if flips else [pixels]
+    features = np.mean([np.concatenate([*reference_features(model, taps, own).values()]) for own in views], axis=0)
+    graph, maps = graphs.write(layers(model, taps), size, flips)
     return Member(depth, graph, pixels, features, maps if heat else b"")
 
 
