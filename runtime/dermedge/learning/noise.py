@@ -32,9 +32,8 @@ def next_scale(spent: Sequence[float], left: int, epsilon: float, delta: float) 
 
     def affordable(scale: float) -> bool:
         whole = combinators.make_composition([_gaussian(own) for own in [*spent, *[scale] * left]])
-        return (
-            combinators.make_fix_delta(combinators.make_zCDP_to_approxDP(whole), delta).map(float(UNIT))[0] <= epsilon
-        )
+        accountant: Any = combinators.make_fix_delta(combinators.make_zCDP_to_approxDP(whole), delta)
+        return accountant.map(float(UNIT))[0] <= epsilon
 
     return binary_search(affordable, SCALES) if left > 0 and affordable(SCALES[1]) else None
 
@@ -67,7 +66,7 @@ def _reach(space: Space) -> Array:
 
 
 def _gaussian(scale: float) -> Any:
-    # Not through opendp.prelude, which loads scikit-learn: 110 MB instead of 25.
+    # Not through opendp.prelude, which loads scikit-learn: 110 MB instead of 30.
     from opendp import domains, measurements, metrics, mod
 
     mod.enable_features("contrib")

@@ -64,7 +64,7 @@ class Aggregator:
                 counts[key] += count
                 sums[key] = sums.get(key, 0) + count * mean.astype(np.float64)
             if claim.weights is not None:
-                tuned[device] = claim.sums.counts @ claim.weights.any(axis=1)[claim.sums.labels]
+                tuned[device] = float(claim.sums.counts @ claim.weights[claim.sums.labels].any(axis=1))
                 correction += tuned[device] * claim.weights if device in drawn else 0
         if not counts:
             return base
