@@ -264,6 +264,23 @@ def test_a_worse_bundle_serves_only_by_force_and_can_be_rolled_back(state):
     assert state.base().trunks == tiny.bundle().trunks
 
 
+def test_a_bundle_without_validation_images_is_judged_on_those_of_the_same_trunks(state):
+    nothing = tiny.cases(0, each=0)
+    publishing.offer(state, tiny.bundle(named=["NV", "MEL", "BKL"]), nothing, nothing.features)
+    assert close_round(state) is None
+    assert "the recall of MEL falls" in state.upcoming()["objection"]
+
+
+def test_new_trunks_wait_for_a_class_whose_device_is_unheard_since_a_restore(state):
+    learn_rare(state)
+    offer(state, tiny.bundle(1), 1)
+    state.db.set(restored=True)
+    recovery.begin(state)
+    state.db.set(restored=None)
+    close_round(state)
+    assert ("rare" in counts(state), state.upcoming()["missing"]) == (False, ["rare"])
+
+
 def test_a_mark_follows_a_renaming_and_a_merged_class_is_benign_only_if_both_were(state):
     def benign():
         close_round(state)

@@ -38,12 +38,11 @@ def publish(
     """Offer the bundle as the base of all later releases. Only the validation images' features are kept."""
     serving = state.base() if state.release else bundle
     features = _embed(bundle, validation)
-    former = features if serving.trunks == bundle.trunks else _embed(serving, validation)
+    former = features if serving.trunks == bundle.trunks or not validation else _embed(serving, validation)
     if sum(at >= 0 for at in names.positions((s.label for s in validation), bundle.head.classes)) < gate.MIN_IMAGES:
-        log.warning(
-            "too few validation images: the bundle is compared with no release, and rounds will be checked only on its"
-            " own statistics"
-        )
+        log.warning("too few validation images: rounds will be checked only on the bundle's own statistics")
+        if serving.trunks != bundle.trunks:
+            log.warning("without them, the gate cannot compare these trunks with those that serve")
     for name in bundle.head.classes:
         if (other := names.resolve(name, state.aliases)) != name:
             log.warning("the class %r serves as %r; to undo that, rename it to its own name", name, other)

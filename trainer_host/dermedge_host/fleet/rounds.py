@@ -2,7 +2,7 @@
 
 - A candidate must be no worse than the base, the last release and the best release.
 - After a withdrawal the last release cannot stay and is no yardstick. A release follows at once, without weights and
-  without canaries, and the base is the last resort. It lets in nothing that was being kept out.
+  without canaries, and the base is the last resort. It lets in no device that was being kept out.
 - A newly published base takes over once it covers every class and passes the gate. Until then the serving base
   goes on learning.
 - Devices are asked for fresh weights only when class counts have moved, so rounds stop soon after labels do.
@@ -11,6 +11,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 from dermedge import names
 from dermedge.fleet.comparison import Entrant
@@ -36,8 +37,7 @@ def close_round(state: HostState, config: HostConfig | None = None) -> Release |
         db.set(changes_settled=db.get("changes"), restart=False)
         complete = False
         if restart or not last:
-            guarded = db.get("held") or not config.releases.automatic or state.candidate()
-            vetted = _released(state) if last and guarded else None
+            vetted = _vetted(state, config)
             reason = "something was withdrawn, renamed or marked" if last else "the first bundle"
             _start_afresh(state, config, db.get("base"), vetted, reason)
             complete = vetted is None
@@ -85,6 +85,16 @@ def rollback(state: HostState, config: HostConfig, number: int | None = None) ->
 
 def _released(state: HostState) -> Mapping[str, Source]:
     return history.draft_of(state, state.release.number).sources if state.release else {}
+
+
+def _vetted(state: HostState, config: HostConfig) -> Mapping[str, Source] | None:
+    """Who may be in a release that cannot wait; None if nobody is being kept out."""
+    if state.db.get("held"):
+        return _released(state)
+    if state.release and (state.candidate() or not config.releases.automatic):
+        # Leaving out those that have grown would take their classes out of service.
+        return {device: own._replace(patients=None) for device, own in _released(state).items()}
+    return None
 
 
 def _start_afresh(
@@ -141,12 +151,11 @@ def _try_upcoming(state: HostState, config: HostConfig) -> bool:
     maker.screen({})
     candidate, objection = maker.make({})
     covered = [*candidate.head.classes, *(name for (name,) in db.query("SELECT name FROM retired_classes"))]
-    missing = [name for name in state.released_classes() if not names.among(name, covered)]
+    missing = [name for name in state.current_classes() if not names.among(name, covered)]
     if forced := db.get("upcoming_forced"):
         objection = None
     elif not missing and not objection:
-        former = state.bases.validation(base, state.base().width, former=True)
-        objection = _worse_than_releases(state, candidate, former, same_base=False)
+        objection = _worse_than_serving_base(state, base, candidate)
     if objection and objection != db.get("upcoming_objection"):
         audit.note(db, "refusal", base=base, reason=objection)
     db.set(upcoming_missing=json.dumps(missing), upcoming_objection=objection)
@@ -157,6 +166,15 @@ def _try_upcoming(state: HostState, config: HostConfig) -> bool:
     else:
         staging.stage(state, config.releases, maker.store(candidate), gate.unseen(candidate), None)
     return True
+
+
+def _worse_than_serving_base(state: HostState, upcoming: str, candidate: Entrant) -> str | None:
+    serving = state.base()
+    cases = state.bases.validation(upcoming, serving.width, former=True)
+    if not cases.labels and state.bases.trunks(upcoming) == serving.trunks:  # the serving base's images will do
+        cases = state.bases.validation(state.db.get("base"), serving.width)
+        candidate = replace(candidate, cases=cases)
+    return _worse_than_releases(state, candidate, cases, same_base=False)
 
 
 def _worse_than_releases(state: HostState, candidate: Entrant, cases: Examples, same_base: bool) -> str | None:

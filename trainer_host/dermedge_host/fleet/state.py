@@ -215,11 +215,19 @@ class HostState:
         aliases = self.aliases
         return names.distinct([*self.released_classes(), *(names.resolve(name, aliases) for name in self.approved)])
 
+    def current_classes(self) -> tuple[str, ...]:
+        """Those of the latest release, and approved ones that it lacks only until some update counts again."""
+        released, sent = self.released_classes(), self._sent_classes()
+        return tuple(name for name in self.classes() if names.among(name, [*released, *sent]))
+
     def proposed(self) -> list[str]:
         """Class names that devices have sent, and that wait for the operator."""
-        known, aliases = self.classes(), self.aliases
-        sent = (name for (counts,) in self.db.query("SELECT patients FROM updates") for name in json.loads(counts))
-        return list(names.distinct([*known, *(names.resolve(name, aliases) for name in sent)])[len(known) :])
+        known = self.classes()
+        return list(names.distinct([*known, *self._sent_classes()])[len(known) :])
+
+    def _sent_classes(self) -> tuple[str, ...]:
+        aliases, found = self.aliases, self.db.query("SELECT patients FROM updates ORDER BY device")
+        return names.distinct(names.resolve(name, aliases) for (counts,) in found for name in json.loads(counts))
 
     def devices(self) -> list[dict[str, Any]]:
         """`update` and `patients` are those in the feature space that serves."""
