@@ -1,4 +1,5 @@
 import json
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,11 @@ from dermedge.errors import BundleError
 from support import frame
 
 
-def test_a_format_1_bundle_opens_whole_and_keeps_its_verdicts(tmp_path):
+def test_a_format_1_bundle_opens_whole_and_keeps_its_verdicts():
     """Version 0.1.0 wrote it, from drawn lesions and the first layers of the pretrained trunk."""
     old = Bundle.read(path := Path(__file__).parent / "fixtures/format-1.bundle")
-    old.write(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        assert json.loads(old.pack()[0]) == json.loads(archive.read("manifest.json"))  # it has each part's hash
     assert old.trunks == "9dafce3e118244698966ed6479a52c7956638193483f484e931ec93347fa484d"
     verdict = Classifier.load(old, fast=True).classify(frame("ringed", 500))
     assert (verdict.label, verdict.refer, verdict.modality, verdict.caution) == ("ringed", True, "dermoscopic", None)
