@@ -105,7 +105,7 @@ def test_unsigned_altered_older_and_broken_releases_are_refused(fleet, bundle, b
     ]:
         fleet.tap.publish(TOPICS.release, payload)
         refused(cause)
-    offer(50, b'{"format": 2}', {})
+    offer(50, b'{"format": 99}', {})
     refused("upgrade dermedge")
     wrong = replace(bundle.members[0], test_output=bundle.members[0].test_output * 2)
     manifest, parts = replace(bundle, members=(wrong, *bundle.members[1:])).pack()
