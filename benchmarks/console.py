@@ -4,6 +4,7 @@ python benchmarks/console.py BUNDLE [--cases N]
 """
 
 import argparse
+import os
 import shutil
 import socket
 import subprocess
@@ -24,15 +25,18 @@ from dermedge.config import Config
 from dermedge.console.client import Client, DaemonError
 from dermedge.daemon import Daemon
 from dermedge.device import Who
+from dermedge.fleet.config import FleetConfig
 from dermedge.inference.images import encode
 from dermedge.store.cases import open_database
 from dermedge.tables import table
 
+HOST_KEY = "ab" * 32
 CAPTURES, VISITS = 60, 10
 PAGES = ("label", "cases", "case/25", "proposals", "studies", "device", "examine")
 
 # Does something, and resolves to the milliseconds until the frame that shows a new `selector` has been drawn.
-TIMER = """([act, selector]) => new Promise((resolve) => {
+TIMER = """([act, selector]) => new Promise((resolve, reject) => {
+  setTimeout(() => reject(new Error(`no new ${selector} in: ${document.body.innerText}`)), 20000);
   const [old, start] = [document.querySelector(selector), performance.now()];
   const observer = new MutationObserver(() => {
     if ([null, old].includes(document.querySelector(selector))) return;
@@ -66,7 +70,9 @@ def film(path: Path) -> None:
 def stock(config: Config, count: int) -> None:
     """Fifty real captures, four in five labelled, are copied over five years; a patient has two cases."""
     with closing(open_database(config.state)) as db:
-        device, rng = Daemon(config, db).device, np.random.default_rng(0)
+        db.query("PRAGMA synchronous = OFF")
+        daemon = Daemon(config, db)
+        device, rng = daemon.device, np.random.default_rng(0)
         classes = device.class_names()
         for at in range(50):
             case = device.capture(encode(draw_lesion(PATTERNS[at % 4], rng, 224)), Who(f"first-{at // 2}", "back"))
@@ -86,6 +92,8 @@ def stock(config: Config, count: int) -> None:
                 columns = ", ".join(own.get(row[1], row[1]) for row in db.query(f"PRAGMA table_info({name})"))
                 db.query(f"{copies} INSERT INTO {name} SELECT {columns} FROM copies JOIN {name} ON number = n % 50 + 1")
             db.set(labels=count, examination=count)
+        daemon.learner.learn()
+    os.sync()
 
 
 @contextmanager
@@ -95,7 +103,7 @@ def running(folder: Path, bundle: Path) -> Iterator[Client]:
         for probe in (web, broker):
             probe.bind(("127.0.0.1", 0))
         client = Client(web.getsockname()[1])
-        fleet = f'[fleet]\nbroker = "mqtt://127.0.0.1:{broker.getsockname()[1]}"\nhost_key = "{"ab" * 32}"'
+        fleet = f'[fleet]\nbroker = "mqtt://127.0.0.1:{broker.getsockname()[1]}"\nhost_key = "{HOST_KEY}"'
     (folder / "device.toml").write_text(f'port = {client.port}\nstate = "state"\nsource = "film.avi"\n{fleet}')
     command = [sys.executable, "-m", "dermedge", "run", "--config", folder / "device.toml", "--model", bundle]
     with subprocess.Popen(command) as daemon:
@@ -159,7 +167,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         film((folder := Path(name)) / "film.avi")
-        stock(Config(model=args.bundle, state=folder / "state"), args.cases)
+        stock(Config(model=args.bundle, state=folder / "state", fleet=FleetConfig(host_key=HOST_KEY)), args.cases)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         page = browser.new_page(viewport={"width": 800, "height": 480}, bypass_csp=True)
         with running(folder, args.bundle) as client:

@@ -1,5 +1,7 @@
 """`dermedge run`: the parts of the device, wired together, each loop on its own thread."""
 
+import ctypes
+import gc
 import logging
 import sys
 import threading
@@ -40,6 +42,7 @@ from dermedge.web.server import serving
 log = logging.getLogger(__name__)
 
 HTTP_THREADS = 16  # an open page keeps two busy
+_M_ARENA_MAX = -8
 
 
 class Daemon:
@@ -116,9 +119,17 @@ class Daemon:
         }
 
 
-def run(config: Config, stop: threading.Event) -> None:
+def _tune_interpreter() -> None:
     # A capture lets go of the interpreter lock a hundred times, and would wait 5 ms each time for a thread that learns.
     sys.setswitchinterval(0.0002)
+    gc.freeze()  # a full collection stops every thread; it need not walk the modules
+    if sys.platform == "linux":
+        # Else each of the server's threads keeps the memory of the largest frames that it has handled: 350 MB at 1080p.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def run(config: Config, stop: threading.Event) -> None:
+    _tune_interpreter()
     busy = f"another daemon is using {config.state}; give this one its own --state"
     with locked(config.state / "lock", busy), closing(open_database(config.state)) as db:
         daemon = Daemon(config, db)

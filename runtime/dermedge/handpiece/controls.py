@@ -56,6 +56,10 @@ class Controls:
                 self._indicate("RETAKE")
             return case
 
+    def wait_for_capture(self) -> None:
+        with self._lock:
+            pass
+
     def press(self, button: str) -> None:
         """Returns at once. Presses take effect in order."""
         if self._debouncers[button].settled(now := time.monotonic()):

@@ -64,6 +64,7 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
 
     @app.get("/v1/preview")
     def preview() -> Response:
+        daemon.controls.wait_for_capture()  # which needs the processor more
         picture, hint = daemon.preview.frame()
         return Response(picture, mimetype="image/jpeg", headers={"X-Hint": hint})
 
