@@ -51,7 +51,9 @@ class Daemon:
         self.device = Device(config, db, self.problems)
         self.learner = Learner(self.device, self.problems)
         self.reviewer = Reviewer(self.device, self.problems)
-        self.fleet = config.fleet and FleetClient(config.fleet, self.device, self.learner, self.reviewer, self.problems)
+        self.fleet = (
+            FleetClient(config.fleet, self.device, self.learner, self.reviewer, self.problems) if config.fleet else None
+        )
         self.loops: list[Callable[[threading.Event], None]] = [
             self.learner.run,
             self.reviewer.run,

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from dermedge import names, pictures
@@ -38,6 +39,8 @@ class Device(Serving):
         self.groups, self.outbox, self.search = GroupStore(db), Outbox(db), Search(db, self.cases)
         self.examination = Examination(self.cases, config.privacy.examination_gap_seconds)
         self.changes, self.latency, self.erasures = Changes(), Latency(), 0
+        # Resizing keeps megabytes of buffers for each thread that does it, and the server has many.
+        self.inference = ThreadPoolExecutor(1, "inference")
         self.on_label: Callable[[bool], None] = lambda urgent: None
         self.on_verdict: Callable[[Case], None] = lambda case: None  # when a case's verdict may first be shown
         self.cases.set_blind(config.study.blind)
@@ -51,7 +54,7 @@ class Device(Serving):
         with self.latency.timing():
             frame = images.decode(image) if frame is None else frame
             try:
-                verdict, features = model.classifier.examine(frame)
+                verdict, features = self.inference.submit(model.classifier.examine, frame).result()
             except InferenceError as error:
                 verdict, features = Verdict(f"error: {error}"), None
             thumbnail = pictures.jpeg(frame, pictures.THUMBNAIL_SIDE)

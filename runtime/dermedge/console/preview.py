@@ -29,7 +29,7 @@ class Preview:
             if self._made_at < asked_at:
                 frame = self._grab(True)
                 if (model := self._device.model) and asked_at - self._judged_at > HINT_SECONDS:
-                    pixels = model.classifier.embedder.prepare(frame)[0]
+                    pixels = self._device.inference.submit(model.classifier.embedder.prepare, frame).result()[0]
                     self._hint, self._judged_at = flaw(pixels, model.bundle.quality) or "ok", asked_at
                 self._picture, self._made_at = pictures.jpeg(frame, pictures.PREVIEW_SIDE), time.monotonic()
             return self._picture, self._hint

@@ -92,7 +92,7 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
     def heat_map(number: int) -> Response:
         guess, classifier = revealed(number).verdict["label"], device.require_model().classifier
         frame = images.decode(device.cases.image(number))
-        heat = classifier.heat_map(frame, guess) if guess else None
+        heat = device.inference.submit(classifier.heat_map, frame, guess).result() if guess else None
         if heat is None:
             abort(404, "the serving model has no heat map for this case")
         return Response(pictures.jpeg(pictures.with_heat(frame, heat), pictures.PICTURE_SIDE), mimetype="image/jpeg")
