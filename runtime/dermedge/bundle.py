@@ -29,8 +29,9 @@ from dermedge.learning.fitting import Space
 from dermedge.learning.head import Calibration, Head
 from dermedge.learning.screening import Scope
 from dermedge.learning.whitening import SHRINKAGE, Whitening
+from dermedge.narrowing import Stepped, narrowest
 
-FORMAT = 2  # adds a whitening's own shrinkage; a bundle that has none is written as format 1
+FORMAT = 2  # adds a whitening's own shrinkage, and heads in 8 bits; a bundle with neither is written as format 1
 PREPROCESSING = "field-squeeze"
 MAX_BUNDLE_BYTES = 512 * 2**20
 MAX_MANIFEST_BYTES = 2**20
@@ -157,7 +158,9 @@ class Bundle:
         modality = add_head(self.scope.modality_space, self.scope.modality) if self.scope.modality else None
         heads = Heads(add_head(self.space, self.head), modality)
         sizes = {name: len(data) for name, data in parts.items()}
-        version = 1 if all(own.shrinkage == SHRINKAGE for own in (*self.space, *self.scope.modality_space)) else 2
+        shrunk = any(own.shrinkage != SHRINKAGE for own in (*self.space, *self.scope.modality_space))
+        matrices = (own for head in (self.head, self.scope.modality) if head for own in (head.means, head.weights))
+        version = 2 if shrunk or any(isinstance(narrowest(own), Stepped) for own in matrices) else 1
         manifest = Manifest(
             version, PREPROCESSING, members, heads, self.scope.admitted, self.scope.max_distance, self.quality, sizes
         )
@@ -223,7 +226,8 @@ class Bundle:
 
 def pack_head(head: Head, add: Callable[[bytes], str]) -> HeadEntry:
     more = {} if head.importance is None else {"importance": head.importance}
-    tensors = _save(counts=head.counts.astype(np.float32), means=head.means, weights=head.weights, **more)
+    matrices = _narrow("means", head.means) | _narrow("weights", head.weights)
+    tensors = _save(counts=head.counts.astype(np.float32), **matrices, **more)
     unproven = head.unproven or msgspec.UNSET
     return HeadEntry(head.classes, head.benign, head.fast, head.ensemble, add(tensors), head.aliases, (), unproven)
 
@@ -236,10 +240,16 @@ def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
         raise BundleError(str(error)) from error
     tensors, rows, width = _Tensors(data), len(entry.classes), sum(len(member.centre) for member in space)
     counts = tensors.get("counts", rows, positive=True).astype(np.float64)
-    means, weights = tensors.get("means", rows, width), tensors.get("weights", rows, width + len(space))
+    means, weights = tensors.matrix("means", rows, width), tensors.matrix("weights", rows, width + len(space))
     importance = tensors.get("importance", *weights.shape) if "importance" in tensors else None
     described = entry.benign, entry.fast, entry.ensemble, entry.aliases
     return Head(entry.classes, counts, means, weights, *described, importance, entry.unproven or ())
+
+
+def _narrow(name: str, matrix: Array) -> dict[str, Array]:
+    if isinstance(form := narrowest(matrix), Stepped):
+        return {f"{name}.{key}": tensor for key, tensor in form._asdict().items()}
+    return {name: form}
 
 
 def _pack_whitening(own: Whitening) -> bytes:
@@ -270,6 +280,12 @@ class _Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def matrix(self, name: str, rows: int, columns: int) -> Array:
+        if f"{name}.levels" in self:
+            first, steps = self.get(f"{name}.first", columns), self.get(f"{name}.steps", rows - 1)
+            self._tensors[name] = Stepped(first, steps, self.get(f"{name}.levels", rows - 1, columns)).matrix
+        return self.get(name, rows, columns)
 
     def get(self, name: str, *shape: int | None, positive: bool = False) -> Array:
         """The tensor as float32. None in `shape` stands for any length."""

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 from dermedge import Classifier
-from dermedge.bundle import Bundle
+from dermedge.bundle import Bundle, pack_head
 from dermedge.errors import BundleError
+from dermedge.narrowing import Stepped, narrowest, rounded
 from support import frame
 
 
@@ -33,6 +35,27 @@ def test_a_shrinkage_of_its_own_makes_it_format_2(bundle):
     assert again(0.75) == (2, 0.75)
     with pytest.raises(BundleError, match="out of range"):
         again(1.5)
+
+
+@pytest.mark.parametrize(("bits", "share", "version"), [(16, 0.51, 1), (8, 0.33, 2)])
+def test_a_rounded_head_is_stored_narrow_and_whole(bits, share, version):
+    old = Bundle.read(Path(__file__).parent / "fixtures/format-1.bundle")
+    head = replace(old.head, means=rounded(old.head.means, bits), weights=rounded(old.head.weights, bits))
+    manifest, parts = replace(old, head=head).pack()
+    again = Bundle.unpack(manifest, parts.get)
+    assert (json.loads(manifest)["format"], again.pack()) == (version, (manifest, parts))
+    assert np.array_equal(again.head.means, head.means)
+    assert np.array_equal(again.head.weights, head.weights)
+    assert len(pack_head(head, bytes).tensors) < share * len(pack_head(old.head, bytes).tensors) + 700
+
+
+@given(arrays(np.float32, array_shapes(min_dims=2, max_dims=2, min_side=2), elements=st.floats(-999, 999, width=32)))
+def test_rounding_to_8_bits_stays_within_a_step_and_the_narrowest_form_loses_nothing(matrix):
+    near = rounded(matrix, 8)
+    assert np.abs(near - matrix).max() <= np.abs(matrix).max() / 60 + 1e-7
+    for own in (matrix, near, rounded(matrix, 16)):
+        form = narrowest(own)
+        assert np.array_equal(form.matrix if isinstance(form, Stepped) else form, own)
 
 
 def test_reading_and_writing_gives_the_same_file(bundle, bundle_file, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dermedge.bundle import pack_head, unpack_head
 from dermedge.contribution import summarise
 from dermedge.fleet.update import MAX_COUNT, Update
 from dermedge.learning.examples import Examples, balanced_accuracy
@@ -68,9 +69,9 @@ mixes = st.dictionaries(st.sampled_from(CLASSES), st.sampled_from([5, 10, 60]), 
 def test_sums_add_in_any_order_and_under_fedavg_exactly(world, parties, random):
     updates = [(f"d{seed}", world.update(counts, seed)) for seed, counts in enumerate(parties)]
     aggregator, base = Aggregator(world.base), world.base.head
-    result, other = (aggregator.aggregate(dict(own), [], 0) for own in (updates, random.sample(updates, len(updates))))
+    result, other = (aggregator.exact(dict(own), [], 0) for own in (updates, random.sample(updates, len(updates))))
     assert result.weights == pytest.approx(other.weights, abs=1e-3)
-    result = Aggregator(world.base, FEDAVG).aggregate(dict(updates), [], 0)
+    result = Aggregator(world.base, FEDAVG).exact(dict(updates), [], 0)
     for row, name in enumerate(CLASSES):
         sums = [(base.counts[row], base.means[row]), *(own.sums[name] for _, own in updates if name in own.sums)]
         counts, means = zip(*sums, strict=True)
@@ -80,16 +81,16 @@ def test_sums_add_in_any_order_and_under_fedavg_exactly(world, parties, random):
 
 def test_stale_weights_expire_and_sums_do_not(world):
     aggregator, update = Aggregator(world.base), world.honest["d0"]
-    expired = aggregator.aggregate({"d": update}, [], weights_from=2)
-    assert (expired.weights == aggregator.aggregate({"d": replace(update, weights={})}, [], 0).weights).all()
-    assert (expired.weights != aggregator.aggregate({"d": update}, [], weights_from=1).weights).any()
+    expired = aggregator.exact({"d": update}, [], weights_from=2)
+    assert (expired.weights == aggregator.exact({"d": replace(update, weights={})}, [], 0).weights).all()
+    assert (expired.weights != aggregator.exact({"d": update}, [], weights_from=1).weights).any()
     assert expired.counts.sum() == pytest.approx(world.base.head.counts.sum() + 90)
 
 
 def added(aggregator, updates, weights_from=0):
     """What the devices' weights add to the head."""
     bare = {device: replace(update, weights={}) for device, update in updates.items()}
-    return aggregator.aggregate(updates, [], weights_from).weights - aggregator.aggregate(bare, [], 0).weights
+    return aggregator.exact(updates, [], weights_from).weights - aggregator.exact(bare, [], 0).weights
 
 
 def test_fedavg_weighs_by_the_counts_claimed(world):
@@ -97,6 +98,19 @@ def test_fedavg_weighs_by_the_counts_claimed(world):
     rows = [np.array([*update.weights.values()]) for update in (first, second)]
     expected = (90 * rows[0] + 9000 * rows[1]) / (270 + 9090)
     assert added(Aggregator(world.base, FEDAVG), {"1": first, "2": second}) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_release_is_rounded_scores_alike_and_is_stored_as_it_is(world, bits):
+    aggregator = Aggregator(world.base, AggregationConfig(head_bits=bits))
+    head, exact = aggregator.aggregate(world.honest, [], 0), aggregator.exact(world.honest, [], 0)
+    assert world.score(head) == pytest.approx(world.score(exact), abs=0.005)
+    entry = pack_head(head, (parts := []).append)
+    stored = unpack_head(entry, *parts, world.base.space)
+    assert np.array_equal(stored.means, head.means)
+    assert np.array_equal(stored.weights, head.weights)
+    assert len(parts[0]) < 0.75 * len(pack_head(exact, bytes).tensors)
+    assert aggregator.aggregate({}, [], 0) is world.base.head
 
 
 @pytest.mark.parametrize(("fraction", "drawn"), [(0.01, 1), (0.25, 2), (1, 8)])

@@ -21,6 +21,7 @@ from dermedge.fleet.update import Update
 from dermedge.learning.fitting import PENALTY, Points, fit
 from dermedge.learning.head import Head
 from dermedge.learning.sharing import FLEET_PENALTY
+from dermedge.narrowing import HeadBits, rounded
 from dermedge.settings import Section
 from dermedge_host.fleet.influence import Claim, Limits
 
@@ -30,6 +31,7 @@ CLOUDS_A_CLASS = 16  # each device's mean is a cloud of its own, which shows how
 class AggregationConfig(Section):
     rule: Literal["bounded", "fedavg"] = "bounded"
     fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # of the devices, whose weights count
+    head_bits: HeadBits = 16  # for each mean and weight of a release
 
 
 class Aggregator:
@@ -49,6 +51,13 @@ class Aggregator:
         return {device: reason for device, claim in claims if (reason := limits.objection(claim))}
 
     def aggregate(self, updates: Mapping[str, Update], approved: Sequence[str], weights_from: int) -> Head:
+        """The exact head as it is released: rounded, so that the gate judges the very numbers that devices get."""
+        if (head := self.exact(updates, approved, weights_from)) is self.base.head:
+            return head
+        bits = self._settings.head_bits
+        return replace(head, means=rounded(head.means, bits), weights=rounded(head.weights, bits))
+
+    def exact(self, updates: Mapping[str, Update], approved: Sequence[str], weights_from: int) -> Head:
         """Classes outside the base count only if `approved`, weights only if they started from `weights_from` on."""
         base, classes, limits = self.base.head, self._classes(approved), self._limits
         if limits:
@@ -75,9 +84,8 @@ class Aggregator:
         correction[: len(base.classes)] += self._base_correction
         present, labels = np.unique(points.labels, return_inverse=True)
         points = replace(points, labels=labels)
-        penalty = max(
-            FLEET_PENALTY, PENALTY * base.counts.sum() / points.counts.sum()
-        )  # more cases need less restraint
+        # More cases need less restraint.
+        penalty = max(FLEET_PENALTY, PENALTY * base.counts.sum() / points.counts.sum())
         weights = fit(self.base.space, points, penalty=penalty) + correction[present]
         return base.refitted(tuple(classes[position] for position in present), points, weights)
 
