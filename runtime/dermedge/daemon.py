@@ -1,6 +1,5 @@
 """`dermedge run`: the parts of the device, wired together, each loop on its own thread."""
 
-import ctypes
 import gc
 import logging
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from dermedge import heap
 from dermedge.accelerator import Accelerator
 from dermedge.capture import uri
 from dermedge.capture.camera import Camera
@@ -42,7 +42,6 @@ from dermedge.web.server import serving
 log = logging.getLogger(__name__)
 
 HTTP_THREADS = 16  # an open page keeps two busy
-_M_ARENA_MAX = -8
 
 
 class Daemon:
@@ -59,6 +58,7 @@ class Daemon:
             self.reviewer.run,
             Accelerator(self.device, self.problems).run,
             partial(db.watch, self.problems),
+            heap.keep_trimmed,
         ]
         if self.fleet:
             self.loops.append(self.fleet.run)
@@ -125,9 +125,7 @@ def _tune_interpreter() -> None:
     # A capture lets go of the interpreter lock a hundred times, and would wait 5 ms each time for a thread that learns.
     sys.setswitchinterval(0.0002)
     gc.freeze()  # a full collection stops every thread; it need not walk the modules
-    if sys.platform == "linux":
-        # Else each of the server's threads keeps the memory of the largest frames that it has handled: 350 MB at 1080p.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    heap.share_among_threads()
 
 
 def run(config: Config, stop: threading.Event) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import numpy as np
+
 from dermedge import names, pictures
 from dermedge.arrays import Array
 from dermedge.bundle import digest
@@ -192,7 +194,9 @@ class Device(Serving):
 
     def examples(self, model: Model, cases: Sequence[Labelled]) -> Examples:
         numbers = [case.number for case in cases]
-        features = self.cases.features(numbers, model.bundle)
+        features = self.cases.features(
+            numbers, model.bundle, np.float16
+        )  # as stored: a full memory is 35 MB in float32
         return Examples(
             features, [model.bundle.head.resolve(case.label) for case in cases], self.cases.subjects(numbers)
         )

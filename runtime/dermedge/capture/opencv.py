@@ -43,7 +43,7 @@ class _Stream:
     def _read(self) -> Array:
         for _ in range(3):
             if (bgr := self._video.read()[1]) is not None:
-                return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+                return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, bgr)
             self._recover()
         raise SourceError("it gives no frames that can be decoded")
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, suppress
 import msgspec
 import numpy as np
 
+from dermedge import heap
 from dermedge.arrays import Array
 from dermedge.capture.driver import Driver
 from dermedge.capture.messages import MEMORY_BYTES, MESSAGE_BYTES, PREVIEW, SIGN_OF_LIFE, Open, Reply
@@ -24,15 +25,6 @@ _LIBRARIES = {
     "picamera2": "picamera2 (apt install python3-picamera2)",
     "csi": "OpenCV (it comes with JetPack)",
 }
-
-
-def sharpness(frame: Array) -> float:
-    """Variance of the Laplacian in the middle of the frame, clear of any vignette. Binning keeps noise from winning."""
-    down, across = (side // 4 for side in frame.shape[:2])
-    green = frame[down : 3 * down, across : 3 * across, 1].astype(np.float32)
-    binned = green[::2, ::2] + green[1::2, ::2] + green[::2, 1::2] + green[1::2, 1::2]
-    edges = 4 * binned[1:-1, 1:-1] - binned[:-2, 1:-1] - binned[2:, 1:-1] - binned[1:-1, :-2] - binned[1:-1, 2:]
-    return float(edges.var()) if edges.size else 0.0
 
 
 def _open(request: Open) -> Driver:
@@ -50,6 +42,13 @@ def _open(request: Open) -> Driver:
     return driver(address, request.settings)
 
 
+def _hand_over(frame: Array, memory: mmap.mmap) -> tuple[int, ...]:
+    if frame.nbytes > len(memory):
+        raise SourceError(f"its frames have more than {len(memory) // 3_000_000} megapixels")
+    np.ndarray(frame.shape, np.uint8, memory)[:] = frame
+    return frame.shape
+
+
 def _serve(line: socket.socket, memory: mmap.mmap, driver: Driver, settings: CameraConfig) -> None:
     line.send(msgspec.json.encode(Reply()))
     lock, stream = "lock" in (settings.exposure, settings.white_balance), Stream(driver, settings.burst)
@@ -62,16 +61,14 @@ def _serve(line: socket.socket, memory: mmap.mmap, driver: Driver, settings: Cam
         if asked == SIGN_OF_LIFE:
             if not stream.running:
                 driver.check()
+                memory.madvise(mmap.MADV_REMOVE)
+                heap.trim()
         else:
             if lock and asked != PREVIEW:  # only now is the camera sure to be on lit skin
                 stream.stop()
                 driver.lock()
                 lock = False
-            frame = stream.next() if asked == PREVIEW else max(stream.burst(), key=sharpness)
-            if frame.nbytes > len(memory):
-                raise SourceError(f"its frames have more than {len(memory) // 3_000_000} megapixels")
-            np.ndarray(frame.shape, np.uint8, memory)[:] = frame
-            reply.shape = frame.shape
+            reply.shape = _hand_over(stream.next() if asked == PREVIEW else stream.sharpest(), memory)
         line.send(msgspec.json.encode(reply))
 
 

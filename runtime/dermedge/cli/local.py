@@ -1,5 +1,6 @@
 """Commands that do their work in this process."""
 
+import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -63,6 +64,7 @@ def run(args: Args) -> None:
     """run the daemon"""
     stop = stop_on_signal()
     settings = load(config.Config, args.config, {k: vars(args)[k] for k in ("model", "source", "state", "port")})
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")  # a huge page is held whole, however little of it is in use
     from dermedge import daemon
 
     daemon.run(settings, stop)

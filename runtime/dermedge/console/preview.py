@@ -8,6 +8,7 @@ from dermedge import pictures
 from dermedge.arrays import Array
 from dermedge.device import Device
 from dermedge.errors import SourceError
+from dermedge.inference.embedder import prepare
 from dermedge.inference.quality import flaw
 
 HINT_SECONDS = 0.25
@@ -29,7 +30,7 @@ class Preview:
             if self._made_at < asked_at:
                 frame = self._grab(True)
                 if (model := self._device.model) and asked_at - self._judged_at > HINT_SECONDS:
-                    pixels = self._device.inference.submit(model.classifier.embedder.prepare, frame).result()[0]
+                    (pixels,) = self._device.inference.submit(prepare, frame, [model.bundle.members[0].size]).result()
                     self._hint, self._judged_at = flaw(pixels, model.bundle.quality) or "ok", asked_at
                 self._picture, self._made_at = pictures.jpeg(frame, pictures.PREVIEW_SIDE), time.monotonic()
             return self._picture, self._hint

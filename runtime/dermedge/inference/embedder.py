@@ -40,7 +40,7 @@ class Embedder:
     @classmethod
     def load(cls, members: Sequence[Member], threads: int = 1, int8: bool = False) -> "Embedder":
         """On onnxruntime. With `int8`, the members' INT8 graphs serve if they are right and faster on this machine."""
-        embedder = cls(members, OnnxEngine([member.graph + member.maps for member in members], threads))
+        embedder = cls(members, exact := OnnxEngine([member.graph + member.maps for member in members], threads))
         if int8 and any(member.int8 for member in members):
             try:
                 engine = OnnxEngine([member.int8 or member.graph for member in members], threads, "onnxruntime int8")
@@ -48,8 +48,9 @@ class Embedder:
             except BundleError as error:
                 log.warning("FP32 serves in place of INT8: %s", error)
             else:
-                if _is_faster(members, engine, embedder.engine):
+                if _is_faster(members, engine, exact):
                     embedder.engine = engine
+                    exact.unload()
         return embedder
 
     def accelerate(self, engine: Engine) -> None:

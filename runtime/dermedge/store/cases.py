@@ -259,8 +259,8 @@ class CaseStore:
         sql = "INSERT OR REPLACE INTO features SELECT number, ?, ? FROM cases WHERE number = ?"
         self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)
 
-    def features(self, numbers: Sequence[int], bundle: Bundle) -> Array:
-        rows, trunks = np.empty((len(numbers), bundle.width), np.float32), bundle.trunks
+    def features(self, numbers: Sequence[int], bundle: Bundle, dtype: type = np.float32) -> Array:
+        rows, trunks = np.empty((len(numbers), bundle.width), dtype), bundle.trunks
         for row, number in zip(rows, numbers, strict=True):
             data = self._db.one("SELECT data FROM features WHERE number = ? AND trunks = ?", number, trunks)
             if data is None:
