@@ -7,10 +7,9 @@ shape and number before it is used.
 import hashlib
 import io
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -20,24 +19,28 @@ import safetensors
 import safetensors.numpy
 from msgspec import Meta
 
-from dermedge import names
+from dermedge import archives, names
 from dermedge.arrays import Array
 from dermedge.errors import BundleError, LabelError
 from dermedge.files import write_atomically
 from dermedge.inference.quality import Quality
 from dermedge.learning.fitting import Space
-from dermedge.learning.head import Calibration, Head
+from dermedge.learning.head import Calibration, Head, Voter
 from dermedge.learning.screening import Scope
 from dermedge.learning.whitening import SHRINKAGE, Whitening
 from dermedge.narrowing import Stepped, narrowest
+from dermedge.refusals import brief
 
 FORMAT = 2  # adds a whitening's own shrinkage, and heads in 8 bits; a bundle with neither is written as format 1
 PREPROCESSING = "field-squeeze"
 MAX_BUNDLE_BYTES = 512 * 2**20
+MAX_TENSOR_BYTES = 64 * 2**20  # of those; a part counts each time that it is used, as it is then unpacked anew
 MAX_MANIFEST_BYTES = 2**20
 MAX_MAGNITUDE = 1e12
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+# Normalising a name takes quadratic time, so its length is checked first. Folding its case can triple it.
+Name = Annotated[str, Meta(max_length=3 * names.MAX_NAME_LENGTH)]
 
 
 def digest(data: bytes) -> str:
@@ -45,7 +48,7 @@ def digest(data: bytes) -> str:
 
 
 class MemberEntry(msgspec.Struct, omit_defaults=True):
-    depth: str
+    depth: Name
     size: Annotated[int, Meta(ge=32, le=1024)]
     graph: Digest
     self_test: Digest
@@ -54,14 +57,14 @@ class MemberEntry(msgspec.Struct, omit_defaults=True):
 
 
 class HeadEntry(msgspec.Struct):
-    classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=names.MAX_CLASSES)]
-    benign: tuple[str, ...]
+    classes: Annotated[tuple[Name, ...], Meta(min_length=2, max_length=names.MAX_CLASSES)]
+    benign: tuple[Name, ...]
     fast: Calibration
     ensemble: Calibration
     tensors: Digest
-    aliases: dict[str, str] = {}
+    aliases: dict[Name, Name] = {}
     whitenings: tuple[Digest, ...] = ()  # one for each member; a tuned head has those of its bundle
-    unproven: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # left out when empty, so that equal heads hash alike
+    unproven: tuple[Name, ...] | msgspec.UnsetType = msgspec.UNSET  # left out when empty, so equal heads hash alike
 
 
 class Heads(msgspec.Struct):
@@ -77,7 +80,7 @@ class Manifest(_Versioned):
     preprocessing: str
     members: Annotated[list[MemberEntry], Meta(min_length=1, max_length=16)]
     heads: Heads
-    admitted: tuple[str, ...]  # the modalities that the lesion head answers for
+    admitted: tuple[Name, ...]  # the modalities that the lesion head answers for
     max_distance: Annotated[float, Meta(gt=0)]
     quality: Quality
     parts: Annotated[dict[Digest, Annotated[int, Meta(ge=1)]], Meta(max_length=256)]  # sizes in bytes
@@ -87,15 +90,22 @@ class Manifest(_Versioned):
         try:
             if (version := msgspec.json.decode(data, type=_Versioned).format) not in range(1, FORMAT + 1):
                 raise BundleError(
-                    f"the bundle has format {version}, and this runtime reads up to {FORMAT}: upgrade dermedge"
+                    f"the bundle has format {brief(version)}, and this runtime reads up to {FORMAT}: upgrade dermedge"
                 )
             manifest = msgspec.json.decode(data, type=cls)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise BundleError(f"the manifest is damaged: {error}") from error
+            raise BundleError(f"the manifest is damaged: {brief(error)}") from error
         if manifest.preprocessing != PREPROCESSING:
-            raise BundleError(f"the bundle needs the preprocessing {manifest.preprocessing!r}: upgrade dermedge")
+            raise BundleError(
+                f"the bundle needs the preprocessing {brief(repr(manifest.preprocessing))}: upgrade dermedge"
+            )
         if sum(manifest.parts.values()) > MAX_BUNDLE_BYTES:
             raise BundleError(f"the bundle is larger than {MAX_BUNDLE_BYTES // 2**20} MB")
+        heads = (own for own in (manifest.heads.lesion, manifest.heads.modality) if own)
+        tensors = [own.self_test for own in manifest.members]
+        tensors += [name for own in heads for name in (own.tensors, *own.whitenings)]
+        if sum(manifest.parts.get(name, 0) for name in tensors) > MAX_TENSOR_BYTES:
+            raise BundleError(f"the bundle's heads and self-tests are larger than {MAX_TENSOR_BYTES // 2**20} MB")
         return manifest
 
 
@@ -170,6 +180,7 @@ class Bundle:
     def unpack(cls, manifest_data: bytes, fetch: Callable[[str], bytes | None]) -> "Bundle":
         manifest = Manifest.parse(manifest_data)
 
+        @cache
         def part(name: str) -> bytes:
             data = fetch(name) if name in manifest.parts else None
             if data is None or digest(data) != name:
@@ -178,7 +189,7 @@ class Bundle:
 
         def member(entry: MemberEntry) -> Member:
             test = _Tensors(part(entry.self_test))
-            pixels = test.get("input", entry.size, entry.size, 3).astype(np.uint8)
+            pixels = test.get("input", entry.size, entry.size, 3).clip(0, 255).astype(np.uint8)
             optional = (part(name) if name else b"" for name in (entry.maps, entry.int8))
             return Member(entry.depth, part(entry.graph), pixels, test.get("output", None), *optional)
 
@@ -187,7 +198,12 @@ class Bundle:
                 raise BundleError("a head does not have one whitening for each member")
             pairs = zip(entry.whitenings, members, strict=True)
             space = tuple(_whitening(part(name), len(own.test_output)) for name, own in pairs)
-            return space, unpack_head(entry, part(entry.tensors), space)
+            found = unpack_head(entry, part(entry.tensors), space)
+            with np.errstate(all="ignore"):  # numbers that are each in range can still overflow together
+                logits = Voter(space, found).logits(np.concatenate([own.test_output for own in members]))
+            if not np.abs(logits).max() < MAX_MAGNITUDE:
+                raise BundleError("a head gives NaN or values out of range on the self-test")
+            return space, found
 
         members = tuple(map(member, manifest.members))
         modality_space, modality = head(manifest.heads.modality) if manifest.heads.modality else ((), None)
@@ -208,20 +224,15 @@ class Bundle:
     def read(cls, path: Path) -> "Bundle":
         try:
             with zipfile.ZipFile(path) as archive:
-
-                def read(name: str, limit: int) -> bytes:
-                    with archive.open(name) as file:
-                        return file.read(limit + 1)
-
-                manifest = read("manifest.json", MAX_MANIFEST_BYTES)
+                manifest = archives.read(archive, "manifest.json", MAX_MANIFEST_BYTES + 1)
                 sizes = Manifest.parse(manifest).parts
-                return cls.unpack(manifest, lambda name: read(f"parts/{name}", sizes[name]))
+                return cls.unpack(manifest, lambda name: archives.read(archive, f"parts/{name}", sizes[name]))
         except BundleError as error:
             raise BundleError(f"{path}: {error}") from error
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             raise BundleError(f"cannot read the bundle {path}: {error.strerror}") from error
-        except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError, ValueError) as error:
-            raise BundleError(f"{path}: damaged, or not a dermedge bundle ({error})") from error
+        except archives.DAMAGE as error:
+            raise BundleError(f"{path}: damaged, or not a dermedge bundle ({brief(error)})") from error
 
 
 def pack_head(head: Head, add: Callable[[bytes], str]) -> HeadEntry:
@@ -237,7 +248,7 @@ def unpack_head(entry: HeadEntry, data: bytes, space: Space) -> Head:
         if names.distinct(map(names.checked, entry.classes)) != entry.classes:
             raise BundleError("the head has repeated or untidy class names")
     except LabelError as error:
-        raise BundleError(str(error)) from error
+        raise BundleError(brief(error)) from error
     tensors, rows, width = _Tensors(data), len(entry.classes), sum(len(member.centre) for member in space)
     counts = tensors.get("counts", rows, positive=True).astype(np.float64)
     means, weights = tensors.matrix("means", rows, width), tensors.matrix("weights", rows, width + len(space))
@@ -276,7 +287,7 @@ class _Tensors:
         try:
             self._tensors = safetensors.numpy.load(data)
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise BundleError(f"a part is not valid safetensors: {error}") from error
+            raise BundleError(f"a part is not valid safetensors: {brief(error)}") from error
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -294,7 +305,10 @@ class _Tensors:
             raise BundleError(f"the tensor {name!r} is missing or misshapen")
         if any(wanted not in (None, length) for wanted, length in zip(shape, tensor.shape, strict=True)):
             raise BundleError(f"the tensor {name!r} has the wrong shape {tensor.shape}")
-        tensor = tensor.astype(np.float32)
+        if tensor.dtype.kind not in "fiu":
+            raise BundleError(f"the tensor {name!r} does not hold real numbers")
+        with np.errstate(all="ignore"):
+            tensor = tensor.astype(np.float32)
         if not (tensor.min() > (0 if positive else -MAX_MAGNITUDE) and tensor.max() < MAX_MAGNITUDE):
             raise BundleError(f"the tensor {name!r} holds NaN or values out of range")
         return tensor

@@ -8,6 +8,7 @@ from msgspec import Meta
 from dermedge import names
 from dermedge.bundle import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES, Digest
 from dermedge.errors import MessageError
+from dermedge.refusals import brief
 
 MAX_MESSAGE_BYTES = 1_900_000  # of an update; larger ones than MAX_PAYLOAD_BYTES travel in pieces
 MAX_PAYLOAD_BYTES = 120_000  # with its topic, under the 128 KB that the strictest brokers allow
@@ -87,6 +88,7 @@ class Hello(msgspec.Struct):
     count: Number  # of this instance's hellos
     call: Token = ""
     release: Annotated[str, Meta(max_length=50_000)] = ""  # the newest signed release that it has seen
+    beside: Token = ""  # the latest other instance that it has heard the host answer under its name
 
 
 class Standing(msgspec.Struct):
@@ -179,4 +181,4 @@ def decode(payload: bytes, kind: type[Message], packed: bool = False) -> Message
     try:
         return msgspec.msgpack.decode(payload, type=kind) if packed else msgspec.json.decode(payload, type=kind)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise MessageError(f"malformed {what}: {str(error)[:200]}") from error
+        raise MessageError(f"malformed {what}: {brief(error)}") from error

@@ -18,6 +18,7 @@ from dermedge.bundle import Digest
 from dermedge.errors import LabelError, MessageError
 from dermedge.fleet import messages
 from dermedge.fleet.config import WeightBits, WeightShare
+from dermedge.refusals import brief
 
 MAX_COUNT = 1_000_000
 MAX_VALUE = 1000.0  # of a mean or a weight; real ones stay under 3
@@ -25,13 +26,13 @@ MAX_COLUMNS = 32_768  # of packed weights, which grow when they are read
 
 
 class _Sum(msgspec.Struct):
-    label: str
+    label: messages.ClassName
     count: Annotated[int, Meta(ge=2, le=MAX_COUNT)]
     mean: bytes
 
 
 class _Row(msgspec.Struct):
-    label: str
+    label: messages.ClassName
     scale: Annotated[float, Meta(ge=0, le=MAX_VALUE)]
     values: bytes
 
@@ -102,7 +103,7 @@ class Update:
                 if names.distinct(map(names.checked, labels)) != labels:
                     raise MessageError("the update has repeated or untidy class names")
             except LabelError as error:
-                raise MessageError(f"malformed update: {error}") from error
+                raise MessageError(f"malformed update: {brief(error)}") from error
         sums = {entry.label: (entry.count, _numbers(entry.mean, "<f2", 1)) for entry in wire.sums}
         weights = {
             row.label: wire.packing.unpack(row) if wire.packing else _numbers(row.values, "i1", row.scale)

@@ -12,6 +12,7 @@ from typing import Literal
 VERSION = "1"
 MAX_LINE = 80
 MAX_SESSIONS = 16
+MAX_ID = 8  # no session had a longer one, and its echo might not fit a line
 
 # None of these says that a lesion is safe: the model misses some cancers.
 Signal = Literal["IDLE", "BUSY", "STORED", "REFER", "RETAKE", "LABELLED", "NEXT", "ERROR"]
@@ -50,7 +51,7 @@ class Conversation:
                 self.version = version
                 return (f"SESSION {self._new_session()}" if version == VERSION else None), None
             case ["PING" | "PRESS", session, *_] if session not in self._sessions:
-                return f"RESET {session}", None
+                return (f"RESET {session}" if 0 < len(session) <= MAX_ID else None), None
             case ["PING", _]:
                 return show, None
             case ["PRESS", session, number, button] if number.isdigit() and _BUTTON.fullmatch(button):
