@@ -23,6 +23,7 @@ from dermedge.fleet.messages import MAX_MESSAGE_BYTES, Topics
 from dermedge.settings import load
 from dermedge_host import cli as host_cli
 from dermedge_host.config import HostConfig
+from dermedge_host.fleet import membership
 from dermedge_host.fleet.state import HostState
 from support import Service, eventually, free_port
 
@@ -253,7 +254,7 @@ def test_existing_broker_with_passwords(site):
     assert site.outcome(config) is site.outcome(site.own) is None
     assert not site.host("revoke", "north")
     with closing(HostState(site.state)) as state:
-        assert not state.is_enrolled("north")
+        assert not membership.is_enrolled(state, "north")
 
 
 def test_existing_broker_with_certificates(site, tmp_path):
@@ -304,7 +305,10 @@ def test_restored_host_has_its_keys_and_a_revoked_device_stays_out(site, tmp_pat
     assert not site.host("backup", file)
     assert not site.host("revoke", "north") and not site.host("restore", file)
     with closing(HostState(site.state)) as state:
-        assert state.db.get("restored") and [state.is_enrolled(name) for name in ("north", "south")] == [False, True]
+        assert state.db.get("restored") and [membership.is_enrolled(state, name) for name in ("north", "south")] == [
+            False,
+            True,
+        ]
     assert not site.host("backup", later)
     shutil.rmtree(site.state)
     site.state = tmp_path / "new machine"

@@ -18,6 +18,7 @@ from dermedge.settings import load
 from dermedge.web.config import WebConfig
 from dermedge.web.credentials import Credentials
 from dermedge_host.config import HostConfig
+from dermedge_host.fleet import intake, membership
 from dermedge_host.fleet.state import HostState
 from dermedge_host.page import app
 from dermedge_host.page.overview import CHART_HEIGHT, CHART_WIDTH, chart
@@ -45,12 +46,12 @@ def folder(tmp_path):
     with closing(HostState(tmp_path)) as state, state.db.transaction():
         for number in range(1000):
             problem, drift = MARKUP if number == 7 else None, ["inputs", "errors"] * (number in (1, 2, 3))
-            state.note_status(f"room-{number:03}", Status(bool(number % 10), 2, problem, drift))
+            intake.note_status(state, f"room-{number:03}", Status(bool(number % 10), 2, problem, drift))
         for number, accuracy in ((1, 0.55), (2, 0.61)):
             columns = {"made_at": "2027-01-01T10:00:00", "manifest": "", "classes": "[]", "updates": "{}"}
             state.db.insert("releases", number=number, balanced_accuracy=accuracy, **columns)
-        state.enrol("lost", "ab" * 32)
-        state.revoke("lost")
+        membership.enrol(state, "lost", "ab" * 32)
+        membership.revoke(state, "lost")
     return tmp_path
 
 

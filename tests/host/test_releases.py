@@ -19,7 +19,7 @@ from dermedge.learning.head import Calibration
 from dermedge_host.cli import main
 from dermedge_host.config import HostConfig, ReleaseConfig
 from dermedge_host.errors import FleetError
-from dermedge_host.fleet import audit, decisions, gate, publishing, recovery, staging
+from dermedge_host.fleet import audit, decisions, gate, intake, membership, publishing, recovery, staging
 from dermedge_host.fleet.registry import NameTakenError
 from dermedge_host.fleet.rounds import close_round, rollback
 from dermedge_host.fleet.state import HostState
@@ -42,7 +42,7 @@ def key(store):
 
 def send(state, store, *args, name=None, signer=None, **more):
     update = tiny.update(store, *args, **more)
-    state.receive(name or f"d{store}", update, update.encode(), signer or Signer(key(store)))
+    intake.receive(state, name or f"d{store}", update, update.encode(), signer or Signer(key(store)))
 
 
 def offer(state, bundle, trunk, force=False):
@@ -68,7 +68,7 @@ def learn_rare(state):
 def online(state, *stores, judges=()):
     for store in stores:
         greet(state, store)
-        state.note_status(f"d{store}", Status(True, state.release.number, judges=list(judges)))
+        intake.note_status(state, f"d{store}", Status(True, state.release.number, judges=list(judges)))
 
 
 def greet(state, store, instance="a", count=1, withdrawals=0, **more):
@@ -153,7 +153,7 @@ def test_no_canary_holds_up_a_release(state, how):
     if how == "reports":
         report(state, 1)
     elif how == "goes offline":
-        state.note_status("d1", Status(False))
+        intake.note_status(state, "d1", Status(False))
     staging.conclude(state, CONFIG.releases, time_is_up=how == "is silent")
     assert state.releases(1)[0]["updates"] == {"d2": 1}
 
@@ -204,7 +204,7 @@ def test_no_rollback_brings_back_what_was_withdrawn(state, round_closed):
     close_round(state)
     send(state, 3)
     close_round(state)
-    state.revoke("d1")
+    membership.revoke(state, "d1")
     if round_closed:
         close_round(state)
     rollback(state, CONFIG, 2)
@@ -306,17 +306,17 @@ def test_only_a_devices_own_key_speaks_for_it(state):
 
 
 def test_enrolment_admits_and_revocation_takes_out_for_good(state):
-    state.enrol("d1", key(1))
+    membership.enrol(state, "d1", key(1))
     with pytest.raises(MessageError, match="not enrolled"):
         send(state, 2)
     send(state, 1)
     close_round(state)
     with pytest.raises(NameTakenError, match="forget d1"):
         send(state, 2, name="d1", signer=Signer(key(1)))
-    state.revoke("d1"), state.revoke("d1")
+    membership.revoke(state, "d1"), membership.revoke(state, "d1")
     close_round(state)
-    assert (counts(state)["MEL"], state.is_enrolled("d1")) == (40, False)
-    state.forget("d1")
+    assert (counts(state)["MEL"], membership.is_enrolled(state, "d1")) == (40, False)
+    membership.forget(state, "d1")
     with pytest.raises(MessageError, match="revoked"):
         send(state, 1, sequence=2)
 
@@ -394,7 +394,7 @@ def test_a_host_of_schema_1_opens_whole_and_goes_on(tmp_path):
 
         def again(name, store, sequence, **more):
             update = replace(tiny.update(store, sequence=sequence, **more), trunks=served(state).trunks)
-            state.receive(name, update, update.encode(), Signer(key(store)))
+            intake.receive(state, name, update, update.encode(), Signer(key(store)))
 
         again("gone", 3, 1)  # forgotten
         again("north", 1, 2, withdrawals=1)  # out of date

@@ -12,7 +12,7 @@ from dermedge.errors import MessageError
 from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples, balanced_accuracy
 from dermedge_host.errors import FleetError
-from dermedge_host.fleet import decisions
+from dermedge_host.fleet import decisions, intake, membership
 from dermedge_host.fleet.aggregation import Aggregator
 from dermedge_host.fleet.rounds import close_round
 from dermedge_host.fleet.state import HostState
@@ -60,7 +60,7 @@ def state(tmp_path, bundle, unseen):
 
 
 def send(state, update, device=None):
-    state.receive(device or f"d{int(update.store, 16)}", Update.decode(payload := update.encode()), payload)
+    intake.receive(state, device or f"d{int(update.store, 16)}", Update.decode(payload := update.encode()), payload)
 
 
 def head(state):
@@ -115,7 +115,7 @@ def test_nothing_lingers_of_what_is_taken_back(state, bundle, make_update, how):
         send(state, update)
     close_round(state)
     before = head(state)
-    state.forget("d2") if how == "forgotten" else send(state, make_update(2, [], sequence=2, withdrawals=1))
+    membership.forget(state, "d2") if how == "forgotten" else send(state, make_update(2, [], sequence=2, withdrawals=1))
     send(state, gone)  # a late copy
     release = close_round(state)
     alone = Aggregator(bundle).aggregate({"d1": replace(Update.decode(stays.encode()), weights={})}, [], 0)

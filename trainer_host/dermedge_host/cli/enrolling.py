@@ -37,15 +37,16 @@ def register(command: Command) -> None:
 def enrol(args: Args) -> None:
     """write the one file that a device needs for `dermedge join`"""
     from dermedge.fleet.signing import load_key, new_key, public_hex
+    from dermedge_host.fleet import membership
 
     with host_state(args) as (settings, state):
         enrolment, out = _prepare(args, settings, state)
-        if state.is_enrolled(args.device) and not args.replace:
+        if membership.is_enrolled(state, args.device) and not args.replace:
             raise FleetError(f"{args.device} is enrolled already; `renew` it, or for a new SD card add --replace")
         reload = _certify(args, settings, enrolment, replace=args.replace)
         enrolment.files["signing_key_file"] = (key := new_key()).decode()
         with state.db.transaction():
-            state.enrol(args.device, public_hex(load_key(key)))
+            membership.enrol(state, args.device, public_hex(load_key(key)))
             _deliver(enrolment, out)
     if reload:
         print(f"the broker must hear of this: {RELOAD}")
@@ -53,12 +54,13 @@ def enrol(args: Args) -> None:
 
 def renew(args: Args) -> None:
     """write a file with a device's new certificate or password, or renew the broker's and the host's certificates"""
+    from dermedge_host.fleet import membership
     from dermedge_host.trust.authority import Authority
 
     with host_state(args) as (settings, state):
         if args.device:
             enrolment, out = _prepare(args, settings, state)
-            if not state.is_enrolled(args.device):
+            if not membership.is_enrolled(state, args.device):
                 raise FleetError(f"{args.device} is not enrolled; use `enrol`")
             _certify(args, settings, enrolment, replace=False)
             return _deliver(enrolment, out)
@@ -72,15 +74,17 @@ def renew(args: Args) -> None:
 
 def revoke(args: Args) -> None:
     """cut a device off, and take its contribution out of the next release"""
+    from dermedge_host.fleet import membership
     from dermedge_host.trust.authority import Authority
 
     with host_state(args) as (settings, state):
         if not (authority := Authority(state.folder)).exists:
-            state.revoke(args.device)
+            membership.revoke(state, args.device)
             return print("the host refuses it, and the next release is without it; also remove it from the broker")
         tell_broker = _broker_writer(args, settings)
-        if args.device not in authority.register.valid or state.is_enrolled(args.device):
-            state.revoke(args.device)  # a restored host may never have heard of a device that it has certified
+        # A restored host may never have heard of a device that it has certified.
+        if args.device not in authority.register.valid or membership.is_enrolled(state, args.device):
+            membership.revoke(state, args.device)
         authority.revoke(args.device)
         tell_broker()
     print(f"the host refuses it, and the next release is without it. For the broker to refuse it too: {RELOAD}")

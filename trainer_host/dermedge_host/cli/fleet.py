@@ -98,6 +98,8 @@ def admit(args: Args) -> None:
 
 def forget(args: Args) -> None:
     """take a device's contribution out of the next release, and free its name"""
+    from dermedge_host.fleet import membership
+
     with host_state(args) as (_, state):
-        state.forget(args.device)
+        membership.forget(state, args.device)
     print("forgotten; the next release is without it")

@@ -2,21 +2,39 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dermedge.errors import MessageError
 from dermedge.fleet.comparison import Entrant
+from dermedge.fleet.update import Update
 from dermedge.learning.calibration import recalibrated
 from dermedge.learning.examples import balanced_accuracy
+from dermedge.store.database import Database
 from dermedge_host.fleet import audit, gate
 from dermedge_host.fleet.aggregation import AggregationConfig, Aggregator
 from dermedge_host.fleet.history import Draft, Source, inherited_benign
-from dermedge_host.fleet.state import HostState, Updates
+from dermedge_host.fleet.state import HostState
 
 log = logging.getLogger(__name__)
 
 MAX_SUSPECTS = 16  # trying an update on its own takes a whole fit
+
+
+class Updates(Mapping[str, Update]):
+    """By device. Each is read when it is asked for, so that memory does not grow with the fleet."""
+
+    def __init__(self, db: Database, ids: Mapping[str, int]) -> None:
+        self._db, self._ids = db, ids
+
+    def __getitem__(self, device: str) -> Update:
+        return Update.decode(self._db.one("SELECT data FROM payloads WHERE id = ?", self._ids[device]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
 
 
 class Maker:

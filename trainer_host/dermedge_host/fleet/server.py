@@ -37,7 +37,7 @@ from dermedge.problems import Problems
 from dermedge.service import supervised
 from dermedge.tables import cell
 from dermedge_host.config import HostConfig
-from dermedge_host.fleet import recovery, staging
+from dermedge_host.fleet import intake, recovery, staging
 from dermedge_host.fleet.registry import MAX_DEVICES, NameTakenError
 from dermedge_host.fleet.rounds import close_round
 from dermedge_host.fleet.state import HostState
@@ -110,7 +110,7 @@ class Server:
             if kind == "hello":
                 return device, self._greet(device, *verify_device(payload, Hello, event.topic))
             if kind == "status" and payload:
-                state.note_status(device, decode(payload, Status))
+                intake.note_status(state, device, decode(payload, Status))
             elif kind == "report":
                 report, key = verify_device(payload, Report, event.topic)
                 staging.take_report(state, device, key, report)
@@ -126,7 +126,7 @@ class Server:
     def _take_update(self, device: str, payload: bytes) -> Receipt:
         update, signer = Update.decode(payload), signer_of(payload, self._topics.up(device, "update"))
         try:
-            self._state.receive(device, update, payload, signer)
+            intake.receive(self._state, device, update, payload, signer)
         except MessageError as error:
             return Receipt(update.store, update.sequence, self._refusal(device, f"update {update.sequence}", error))
         return Receipt(update.store, update.sequence)

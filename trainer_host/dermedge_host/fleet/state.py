@@ -4,8 +4,7 @@
 """
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +13,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dermedge import names
 from dermedge.bundle import Bundle, digest
-from dermedge.errors import MessageError
-from dermedge.fleet.config import TOPIC_LEVEL
-from dermedge.fleet.messages import Release, Status
-from dermedge.fleet.signing import Signer
+from dermedge.fleet.messages import Release
 from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples
 from dermedge.store.database import Database
 from dermedge_host.errors import FleetError
-from dermedge_host.fleet import audit, keys
+from dermedge_host.fleet import keys
 from dermedge_host.fleet.bases import Bases
-from dermedge_host.fleet.registry import MAX_DEVICES, Registry
-
-UNSIGNED = Signer()
-
-
-class Updates(Mapping[str, Update]):
-    """By device. Each is read when it is asked for, so that memory does not grow with the fleet."""
-
-    def __init__(self, db: Database, ids: Mapping[str, int]) -> None:
-        self._db, self._ids = db, ids
-
-    def __getitem__(self, device: str) -> Update:
-        return Update.decode(self._db.one("SELECT data FROM payloads WHERE id = ?", self._ids[device]))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._ids)
-
-    def __len__(self) -> int:
-        return len(self._ids)
+from dermedge_host.fleet.registry import Registry
 
 
 class HostState:
@@ -107,95 +85,6 @@ class HostState:
         if not self.db.get("base"):
             raise FleetError("nothing is published yet; run `dermedge-host publish BUNDLE`")
         return self.bases.bundle(self.db.get("base"))
-
-    def receive(self, device: str, update: Update, payload: bytes, signer: Signer = UNSIGNED) -> None:
-        """Keep an update, unless it is a repeat or out of date. Once that is on disk, it may be confirmed."""
-        db = self.db
-        with db.transaction():
-            record, shapes = self.registry.check(device, signer.key, update.store), self.bases.shapes()
-            if update.trunks in shapes:
-                update.check_shapes(*shapes[update.trunks])
-            held = dict(db.query("SELECT trunks, sequence FROM updates WHERE device = ?", record.device))
-            forgotten = db.one("SELECT sequence FROM forgotten WHERE store = ?", update.store) or 0
-            if update.withdrawals < record.withdrawals and update.sequence > record.sequence:
-                raise MessageError("it lacks withdrawals that the host has had; was the device restored from a backup?")
-            if update.withdrawals < record.withdrawals or update.sequence <= max(forgotten, held.get(update.trunks, 0)):
-                return
-            if renamed := record.device != device:  # it must not count twice
-                if update.sequence <= record.sequence:
-                    return
-                self.registry.release(record.device)
-            withdrawn = bool(held) and update.withdrawals > record.withdrawals
-            for trunks in held:
-                if withdrawn or trunks == update.trunks or trunks not in shapes:
-                    db.query("DELETE FROM updates WHERE device = ? AND trunks = ?", device, trunks)
-            sequence = max(update.sequence, record.sequence)
-            self.registry.bind(device, signer.key, record._replace(sequence=sequence, withdrawals=update.withdrawals))
-            if update.sequence > record.sequence:
-                self.registry.set(device, ledger=signer.ledger)
-            if not signer.key:  # it cannot answer a call
-                self.registry.set(device, confirmed=True)
-            number = db.insert(
-                "updates",
-                device=device,
-                trunks=update.trunks,
-                sha256=digest(payload),
-                sequence=update.sequence,
-                patients=json.dumps({label: count for label, (count, _) in update.sums.items()}),
-            )
-            db.insert("payloads", id=number, data=payload)
-            if withdrawn:
-                audit.note(db, "withdrawal", device=device, update=update.sequence)
-            self.note_change(restart=withdrawn or (renamed and bool(held)))
-
-    def note_status(self, device: str, status: Status) -> None:
-        with self.db.transaction():
-            self.registry.admit(device)
-            last = self.db.query("SELECT release FROM statuses WHERE device = ?", device)
-            if last or self.db.one("SELECT count(*) FROM statuses") < MAX_DEVICES:
-                self.db.insert(
-                    "statuses",
-                    device=device,
-                    online=status.online,
-                    release=status.release if status.online or not last else last[0][0],
-                    problem=status.problem,
-                    drift=" and ".join(status.drift) or None,
-                    judges=None if status.judges is None else json.dumps(status.judges),
-                )
-
-    def enrol(self, device: str, public_key: str) -> None:
-        if not re.fullmatch(TOPIC_LEVEL, device):
-            raise FleetError(f"{device!r} is no device name: use up to 64 letters, digits, '.', '_' and '-'")
-        with self.db.transaction():
-            self.db.query("INSERT OR IGNORE INTO devices (device) VALUES (?)", device)
-            self.registry.set(device, key=public_key, enrolled=True, revoked=False, conflict=None)
-            self.db.set(enrolment=True)
-            audit.note(self.db, "enrol", device=device, key=public_key)
-
-    def is_enrolled(self, device: str) -> bool:
-        return bool(self.db.one("SELECT enrolled AND NOT revoked FROM devices WHERE device = ?", device))
-
-    def revoke(self, device: str) -> None:
-        with self.db.transaction():
-            self._take_out(device, "revoke")
-            self.db.query("INSERT OR IGNORE INTO devices (device) VALUES (?)", device)
-            self.registry.set(device, revoked=True, conflict=None)
-
-    def forget(self, device: str) -> None:
-        with self.db.transaction():
-            self._take_out(device, "forget")
-            self.registry.release(device)
-
-    def _take_out(self, device: str, event: str) -> None:
-        db = self.db
-        if not self.registry.find("device", device) and not db.one("SELECT 1 FROM statuses WHERE device = ?", device):
-            raise FleetError(f"there is no device {device!r}")
-        db.query("REPLACE INTO forgotten SELECT store, sequence FROM devices WHERE device = ? AND sequence", device)
-        contributed = bool(db.one("SELECT sequence AND NOT revoked FROM devices WHERE device = ?", device))
-        for table in ("updates", "statuses", "canaries"):
-            db.query(f"DELETE FROM {table} WHERE device = ?", device)
-        audit.note(db, event, device=device)
-        self.note_change(restart=contributed)
 
     @property
     def aliases(self) -> Mapping[str, str]:

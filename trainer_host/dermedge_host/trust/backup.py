@@ -6,6 +6,7 @@ from pathlib import Path
 from dermedge.errors import StoreError
 from dermedge.store.backup import ACCESS_FILES, Layout
 from dermedge_host.errors import FleetError
+from dermedge_host.fleet import membership
 from dermedge_host.fleet.state import HostState
 from dermedge_host.trust.authority import Authority
 
@@ -22,5 +23,5 @@ def prepare(state: Path, staged: Path) -> None:
     with closing(HostState(staged)) as host:
         for device in restored.register.shut_out if restored.exists else ():
             with suppress(FleetError):  # it was enrolled after the backup
-                host.revoke(device)
+                membership.revoke(host, device)
         host.db.set(restored=True)
