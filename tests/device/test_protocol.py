@@ -13,7 +13,7 @@ from dermedge.bundle import digest
 from dermedge.config import StudyConfig
 from dermedge.device import Who
 from dermedge.errors import BundleError, InferenceError, MessageError
-from dermedge.fleet import canary, follower, ledger, pieces, signing
+from dermedge.fleet import canary, ledger, loader, pieces, signing
 from dermedge.fleet.config import FleetConfig
 from dermedge.fleet.download import Download
 from dermedge.fleet.messages import (
@@ -139,7 +139,7 @@ def test_re_embedding_resumes_after_a_restart_while_the_old_trunks_serve_learn_a
     first, *_ = teach(daemon.device, "even", 10)
     daemon.learner.learn()
     clock, embedded, real = iter(range(10**6)), [], Embedder.embed
-    monkeypatch.setattr(follower, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock) / 8)}))
+    monkeypatch.setattr(loader, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock) / 8)}))
     monkeypatch.setattr(Embedder, "embed", lambda *args: embedded.append(1) or real(*args))
     announce(daemon, 1, old, finish=False, revision=1, upcoming=stored(daemon, new))
     daemon.fleet.follower.step()
@@ -202,6 +202,34 @@ def test_a_release_that_cannot_load_gives_way_to_the_last_good_one(start, old, n
     daemon.fleet.follower.step()
     assert (daemon.device.release.number, bool(daemon.fleet.follower.download)) == (1, how == "damaged")
     assert ("altered" if how == "damaged" else "died 3 times") in daemon.problems.current["release"]
+
+
+@pytest.mark.parametrize("when", ["announced", "installed"])
+def test_a_stop_in_mid_change_leaves_no_release_from_before_a_withdrawal(start, old, new, monkeypatch, when):
+    announce(daemon := start(), 1, old)
+    announce(daemon, 2, replace(old, head=replace(old.head, counts=old.head.counts + 5)))
+    withdrawn = [daemon.device.fallback.manifest, daemon.device.release.manifest]
+    if when == "installed":
+        announce(daemon, 3, new, finish=False, clean_from=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(daemon.fleet.follower), "_tidy", lambda _: None)
+        announce(daemon, 3, new, finish=when == "installed", clean_from=3)
+    daemon = start(study=StudyConfig(frozen=True))  # so that no installation tidies up
+    daemon.fleet.follower.step()
+    kept = [bool(daemon.device.db.part(manifest)) for manifest in withdrawn]
+    assert (daemon.device.fallback, kept) == (None, [False, when == "announced"])
+
+
+def test_a_candidate_whose_parts_were_deleted_is_fetched_again_before_it_serves(start, old):
+    announce(daemon := start(), 1, old)
+    follower = daemon.fleet.follower
+    candidate = stored(daemon, replace(old, head=replace(old.head, counts=old.head.counts + 5)))
+    follower.take_trial(Trial(candidate, 1))
+    follower.step()
+    announce(daemon, 1, old, finish=False, revision=1)
+    follower.consider(signing.sign(Release(2, candidate.manifest, candidate.manifest_bytes, 0), KEY))
+    follower.step()
+    assert (daemon.device.release.number, follower.download.parts) == (1, candidate)
 
 
 def test_a_canary_reports_only_on_whole_groups_of_held_back_patients(start, old):

@@ -1,48 +1,37 @@
-"""Following the host's announcements: installing releases, trying candidates, and getting ready for new trunks.
+"""Following the host's announcements: installing releases, trying candidates, and getting ready for new trunks."""
 
-All of it goes in short steps beside the serving model, and resumes from the store after a restart.
-"""
-
-import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from dermedge.device import Device
-from dermedge.errors import BundleError, ImageError, InferenceError, MessageError, UnknownCaseError
-from dermedge.fleet import canary, carrying
+from dermedge.errors import BundleError, MessageError
+from dermedge.fleet import canary, carrying, failures
 from dermedge.fleet.config import FleetConfig
-from dermedge.fleet.download import AlteredError, Download, prune
+from dermedge.fleet.download import AlteredError, Download
+from dermedge.fleet.loader import Loader
 from dermedge.fleet.messages import Chunk, Parts, Release, Report, Trial
 from dermedge.fleet.signing import latest_key, verify
-from dermedge.inference import images
 from dermedge.learner import Learner
 from dermedge.problems import Problems
-from dermedge.serving import Model
 
-log = logging.getLogger(__name__)
-
-STEP_SECONDS = 0.5
 TRIAL_SECONDS = 30  # after the host last asked; it asks every ten
-FAILURES = 3  # captures in a row
-UNLABELLED_CASES = 1000  # the newest are re-embedded too, for proposals
 
 
 class Follower:
     def __init__(self, config: FleetConfig, device: Device, learner: Learner, problems: Problems) -> None:
         self._configured_key, self._device, self._learner, self._problems = config.host_key, device, learner, problems
         self._lock = threading.RLock()  # files are installed from another thread
-        self.download: Download | None = None
+        self._loader = Loader(device, learner)
         self.announced: Release | None = None
         self.announcement: bytes = b""
         self.report: Report | None = None
         self._trial: Trial | None = None
         self._trial_ends = 0.0
         self._faults: dict[Parts, BundleError] = {}
-        self._staged: tuple[Parts, Model] | None = None
-        self._backlog: tuple[str, list[int]] = ("", [])  # trunks, and the cases that lack features under them
+        self._untidy = True  # a stop or a full disk may come between a change and its tidying
         self._examined: list[int] = []
         with suppress(MessageError):  # none yet, or another host's
             self.announced = self._check(stored := device.db.get("announcement", b""))
@@ -55,8 +44,12 @@ class Follower:
         return latest if configured == self._configured_key else self._configured_key
 
     @property
+    def download(self) -> Download | None:
+        return self._loader.download
+
+    @property
     def progress(self) -> dict[str, int] | None:
-        return {"cases_left": left} if (left := len(self._backlog[1])) else None
+        return {"cases_left": left} if (left := self._loader.cases_left) else None
 
     def installation(self) -> dict[str, object]:
         release, serving = self.announced, self._device.release
@@ -85,7 +78,7 @@ class Follower:
     def take_file(self, file: IO[bytes]) -> None:
         with self._lock:
             announcement = carrying.read(file, self._check, self._device.db)
-            self._faults, self.download = {}, None
+            self._faults, self._loader.download = {}, None
             self.consider(announcement)
 
     def take_trial(self, trial: Trial) -> None:
@@ -104,6 +97,8 @@ class Follower:
         """Whether there is more to do at once."""
         with self._lock:
             release, serving = self.announced, self._device.release
+            if release and self._untidy:
+                self._tidy()
             if not release or self._frozen:
                 return False
             self._go_back_if_failing()
@@ -118,7 +113,7 @@ class Follower:
                 with self._blaming(release.upcoming):
                     self._get_ready(release.upcoming)
             else:
-                self.download, self._staged, self._backlog = None, None, ("", [])
+                self._loader.rest()
                 return False
             return not self.download
 
@@ -138,7 +133,7 @@ class Follower:
         try:
             yield
         except BundleError as error:
-            self._faults[parts], self.download = error, None
+            self._faults[parts], self._loader.download = error, None
             self._tidy()
             self._say_what_is_wrong()
 
@@ -161,6 +156,7 @@ class Follower:
         """Let go of what the announcement has made useless, or has forbidden."""
         device, release, upcoming = self._device, self.announced, self._learner.upcoming
         assert release
+        self._untidy = True
         if device.fallback and device.fallback.number < release.clean_from:
             device.db.set(fallback=None)
         if upcoming and (not release.upcoming or release.upcoming.manifest != device.db.get("upcoming")):
@@ -170,22 +166,24 @@ class Follower:
         wanted = (release, release.upcoming, self._trial and self._trial.candidate, device.installed, device.fallback)
         # A manifest that is still to come may name parts that are here already.
         if all(device.db.part(own.manifest) for own in (release, release.upcoming) if own):
-            prune(device.db, *(own.manifest for own in wanted if own))
+            self._loader.keep_only([own.manifest for own in wanted if own])
         if self.download and self.download.parts not in (release.parts, release.upcoming):
-            self.download = None
+            self._loader.download = None
         settled = device.release and device.release.number == release.number and not release.upcoming
         if settled and device.db.get("features_for") != (trunks := device.require_model().bundle.trunks):
             device.cases.keep_features(trunks)
             device.db.set(features_for=trunks)
+        self._untidy = False
 
     def _install(self, release: Release) -> None:
-        if (model := self._load(release.parts)) and self._embed(model):
+        if (model := self._loader.load(release.parts)) and self._loader.embed(model):
+            self._untidy = True
             self._learner.install(self._device.prepare(model.bundle, release, model))
             self._tidy()
             self._say_what_is_wrong()
 
     def _get_ready(self, parts: Parts) -> None:
-        if (model := self._load(parts)) and self._embed(model):
+        if (model := self._loader.load(parts)) and self._loader.embed(model):
             self._device.db.set(upcoming=parts.manifest)
             self._learner.upcoming = model
             self._tidy()
@@ -196,7 +194,9 @@ class Follower:
         if trial.candidate not in self._faults:
             with self._blaming(trial.candidate):
                 serving = device.require_model()
-                if (model := self._load(trial.candidate)) and self._embed(model, canary.jury(device, serving)):
+                if (model := self._loader.load(trial.candidate)) and self._loader.embed(
+                    model, canary.jury(device, serving)
+                ):
                     tallies = canary.compare(device, model, serving)
         fault = self._faults.get(trial.candidate)
         if isinstance(fault, AlteredError):  # no fault of the candidate's; the host asks again
@@ -205,72 +205,18 @@ class Follower:
         elif fault or tallies is not None:
             self._trial, self.report = None, Report(trial, tallies or [], str(fault)[:500] if fault else None)
 
-    def _load(self, parts: Parts) -> Model | None:
-        """Self-tested, or None while parts are missing."""
-        device = self._device
-        if self._staged and self._staged[0] == parts:
-            self.download = None
-            return self._staged[1]
-        if not self.download or self.download.parts != parts:
-            self.download = Download(parts, device.db)
-        if not self.download.done:
-            return None
-        self.download, bundle = None, device.db.bundle(parts.manifest)
-        loaded = (device.model, self._learner.upcoming, self._staged and self._staged[1])
-        model = device.prepare(
-            bundle, None, next((own for own in loaded if own and own.bundle.members == bundle.members), None)
-        )
-        if error := self._error_on(model, map(int, device.db.get("failed_cases", "").split())):
-            raise BundleError(f"it fails on this device's images: {error}")
-        self._staged = parts, model
-        return model
-
-    def _embed(self, model: Model, only: Iterable[int] | None = None) -> bool:
-        """One step's worth of the features that stored cases lack under the model's trunks. Whether all are made."""
-        cases, trunks, serving = self._device.cases, model.bundle.trunks, self._device.model
-        if not serving or serving.bundle.trunks == trunks:
-            return True
-        if self._backlog[0] != trunks:
-            self._device.db.set(features_for=None)
-            recent = set(cases.embedded(serving.bundle.trunks, UNLABELLED_CASES, askable=True))
-            recent -= set(cases.embedded(trunks, 2 * UNLABELLED_CASES))
-            self._backlog = trunks, sorted({*cases.lacking_features(trunks), *recent})
-        backlog, end = self._backlog[1], time.monotonic() + STEP_SECONDS
-        due = backlog[:] if only is None else sorted(set(backlog) & set(only))
-        while due and time.monotonic() < end:
-            self._learner.embed(model, due[-1])
-            backlog.remove(due.pop())
-        return not due
-
     def _go_back_if_failing(self) -> None:
         """To the last good release, if that can classify the images on which this one has just failed."""
         device, release = self._device, self._device.release
-        latest = device.db.query("SELECT number, release, status FROM cases ORDER BY number DESC LIMIT ?", FAILURES)
-        failed = [
-            number for number, own, status in latest if release and own == release.number and status.startswith("error")
-        ]
-        if not release or len(failed) < FAILURES or failed == self._examined:
+        if not release or not (failed := failures.latest(device, release.number)) or failed == self._examined:
             return
         self._examined = failed
-        if not (error := self._error_on(device.require_model(), failed)):
+        if not (error := failures.error_on(device, device.require_model(), failed)):
             return
         fallback = device.fallback
         model = fallback and device.prepare(device.db.bundle(fallback.manifest), fallback, device.model)
-        if model and not self._error_on(model, failed):
-            device.db.set(failed_cases=" ".join(map(str, failed)))
+        if model and not failures.error_on(device, model, failed):
+            failures.remember(device, failed)
             self._learner.go_back(model)
-        self._faults[release.parts] = BundleError(f"it fails on this device's images: {error}")
+        self._faults[release.parts] = error
         self._say_what_is_wrong()
-
-    def _error_on(self, model: Model, numbers: Iterable[int]) -> InferenceError | None:
-        """The last error, if every one of these cases that is still there gives one."""
-        found = None
-        for number in numbers:
-            try:
-                model.classifier.examine(images.decode(self._device.cases.image(number)))
-                return None
-            except InferenceError as error:
-                found = error
-            except (UnknownCaseError, ImageError):
-                pass
-        return found
