@@ -142,7 +142,7 @@ def test_clock_from_before_the_installation_fails(monkeypatch):
 
 @pytest.mark.parametrize(("free", "state"), [(10**10, "ok"), (10**9, "advice"), (10**8, "failed")])
 def test_disk(monkeypatch, free, state):
-    monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
     assert [finding.state for finding in checks.disk(Config(), None)] == [state]
 
 

@@ -1,13 +1,18 @@
 """What a check is told, and what it says."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 
+AS_SERVICE = "if that is the service's, check as its user: sudo -u dermedge dermedge doctor"
+
+Status = dict[str, Any] | None  # of the daemon, if one runs
+
 
 class Situation(msgspec.Struct):
     config: str | None  # the settings file, if there is a valid one
-    daemon: dict[str, Any] | None = None  # the status of the daemon, if one runs
+    daemon: Status = None
 
 
 class Finding(msgspec.Struct):
@@ -17,3 +22,10 @@ class Finding(msgspec.Struct):
     state: Literal["ok", "advice", "failed"]
     detail: str
     fix: str | None = None
+
+
+Findings = Iterator[Finding]
+
+
+def problems_of(status: dict[str, Any], *starts: str) -> list[str]:
+    return [problem for problem in status["problems"] if problem.startswith(starts)]
