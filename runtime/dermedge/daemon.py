@@ -50,7 +50,7 @@ class Daemon:
         self.device = Device(config, db, self.problems)
         self.learner = Learner(self.device, self.problems)
         self.reviewer = Reviewer(self.device, self.problems)
-        self.fleet = (
+        self.fleet: FleetClient | None = (
             FleetClient(config.fleet, self.device, self.learner, self.reviewer, self.problems) if config.fleet else None
         )
         self.loops: list[Callable[[threading.Event], None]] = [

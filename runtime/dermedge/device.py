@@ -23,8 +23,8 @@ from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY
 from dermedge.problems import Problems
 from dermedge.serving import Model, Serving
 from dermedge.store.case import Basis, Case
-from dermedge.store.cases import Labelled
 from dermedge.store.database import Database
+from dermedge.store.features import Labelled
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
 from dermedge.store.search import Search
@@ -39,7 +39,7 @@ class Device(Serving):
     def __init__(self, config: Config, db: Database, problems: Problems) -> None:
         super().__init__(config, db, problems)
         self.groups, self.outbox, self.search = GroupStore(db), Outbox(db), Search(db, self.cases)
-        self.examination = Examination(self.cases, config.privacy.examination_gap_seconds)
+        self.examination = Examination(db, config.privacy.examination_gap_seconds)
         self.changes, self.latency, self.erasures = Changes(), Latency(), 0
         # Resizing keeps megabytes of buffers for each thread that does it, and the server has many.
         self.inference = ThreadPoolExecutor(1, "inference")

@@ -3,12 +3,13 @@
 The references are kept in memory alone, and lapse with the examination.
 """
 
+import time
 from typing import NamedTuple
 
 import msgspec
 
 from dermedge import names
-from dermedge.store.cases import CaseStore
+from dermedge.store.database import Database
 
 
 class Who(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,13 +29,13 @@ class Subject(NamedTuple):
 class Examination:
     """Calls belong inside a transaction."""
 
-    def __init__(self, cases: CaseStore, gap: float) -> None:
-        self._cases, self._gap = cases, gap
+    def __init__(self, db: Database, gap: float) -> None:
+        self._db, self._gap = db, gap
         self._named = Subject(None)
 
     @property
     def subject(self) -> Subject:
-        number = self._cases.open_examination(self._gap)
+        number = self._open()
         return self._named if number == self._named.examination else Subject(number)
 
     def name(self, who: Who) -> None:
@@ -50,8 +51,19 @@ class Examination:
         named = self._named if number == self._named.examination else Subject(number)
         return Subject(number, patient or named.patient, lesion or named.lesion)
 
+    def _open(self) -> int | None:
+        pause = abs(time.time() - self._db.get("captured_at", 0))  # a clock that steps back also ends it
+        return self._db.get("examination") if pause < self._gap else None
+
     def _enter(self, patient: str | None, fresh: bool) -> int:
-        return self._cases.examination(patient, fresh, self._gap)
+        """The examination that a capture belongs to: the open one, unless something says that the patient changed."""
+        db, number = self._db, self._open()
+        recent = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100"
+        named = [name for own, name in db.query(recent) if name and own == number]
+        if fresh or not number or (patient and named and not names.among(patient, named)):
+            number = db.increment("examination")
+        db.set(captured_at=time.time())
+        return number
 
     def _is_other(self, patient: str | None) -> bool:
         named = self.subject.patient

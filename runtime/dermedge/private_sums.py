@@ -17,8 +17,8 @@ from dermedge.device import Device
 from dermedge.fleet.config import PrivacyConfig
 from dermedge.learning import groups, noise
 from dermedge.serving import Model
-from dermedge.store.cases import Labelled
 from dermedge.store.database import Database
+from dermedge.store.features import Labelled
 
 
 class Draw(msgspec.Struct):

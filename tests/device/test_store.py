@@ -1,4 +1,5 @@
 import sqlite3
+import time
 from contextlib import closing
 
 import numpy as np
@@ -8,6 +9,7 @@ from dermedge.device import Who
 from dermedge.errors import StoreError, UnknownCaseError
 from dermedge.inference.images import encode
 from dermedge.store.cases import open_database
+from dermedge.store.reserve import RESERVE_BYTES
 from support import frame, jpeg
 
 
@@ -61,3 +63,19 @@ def test_a_full_disk_refuses_the_capture_and_loses_nothing(make_daemon):
     with pytest.raises(StoreError, match="full"):
         device.capture(jpeg(seed=1), Who())
     assert device.cases.newest(9) == [kept]
+
+
+def test_an_examination_lapses_when_the_clock_steps_back(make_daemon, monkeypatch):
+    device, earlier = make_daemon().device, time.time() - 3600
+    device.name_subject(Who("first"))
+    assert device.capture(jpeg(), Who()).patient == "first"
+    monkeypatch.setattr(time, "time", lambda: earlier)
+    assert device.capture(jpeg(), Who()).patient is None
+
+
+def test_a_reserve_that_a_kill_left_lent_is_taken_back(make_daemon):
+    daemon = make_daemon()
+    number, reserve = daemon.device.capture(jpeg(), Who()).number, daemon.config.state / "device.reserve"
+    reserve.write_bytes(b"")
+    daemon.device.label(number, "even")
+    assert reserve.stat().st_size == RESERVE_BYTES

@@ -1,47 +1,33 @@
-"""Cases with their images, features and labels.
+"""Cases with their images and labels.
 
 Taking back a label, by correcting or erasing it, dissolves the case's sealed group and empties the outbox in the
 same transaction. The verdict of a hidden case is masked here, so that nothing that shows a case can give it away.
 """
 
 import json
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from dermedge import names
-from dermedge.arrays import Array
-from dermedge.bundle import Bundle, digest
+from dermedge.bundle import digest
 from dermedge.errors import LabelError, UnknownCaseError
 from dermedge.inference.classifier import Verdict
-from dermedge.inference.quality import FLAWS
 from dermedge.learning.groups import is_held_back
-from dermedge.learning.screening import UNFAMILIAR, WRONG_MODALITY
+from dermedge.learning.screening import UNFAMILIAR
 from dermedge.store.case import HIDDEN, Basis, Case, FormerLabel
 from dermedge.store.database import Database
+from dermedge.store.features import PAGE, FeatureStore, Labelled
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
 
+__all__ = ["SURE_FROM", "CaseStore", "Labelled", "open_database"]
+
 SURE_FROM = 0.6  # a verdict with a lower probability is doubtful
-PAGE = 500  # rows of a long list that are read at a time, so that a capture gets its turn at the store
 
 _SELECT = f"SELECT {', '.join(Case.__struct_fields__)} FROM cases"
-_WAITING = "AND sealed_group IS NULL AND NOT held_back"
-
-
-class Labelled(NamedTuple):
-    number: int
-    label: str
-    label_order: int
-    provisional: bool
-    held_back: bool
-    status: str
-    modality: str | None
 
 
 def open_database(state: Path) -> Database:
@@ -52,27 +38,7 @@ def fingerprint(image: bytes) -> str:
     return digest(image)[:16]
 
 
-class CaseStore:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
-    def examination(self, patient: str | None, fresh: bool, gap: float) -> int:
-        """The examination that a capture belongs to: the open one, unless something says that the patient changed."""
-        db, now = self._db, time.time()
-        with db.transaction():
-            number = db.get("examination", 0)
-            recent = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100"
-            named = {names.identity(name) for own, name in db.query(recent) if name and own == number}
-            other = patient and named and names.identity(patient) not in named
-            if fresh or other or not number or now - db.get("captured_at", now) >= gap:
-                number += 1
-            db.set(examination=number, captured_at=now)
-            return number
-
-    def open_examination(self, gap: float) -> int | None:
-        with self._db.transaction():
-            return self._db.get("examination") if time.time() - self._db.get("captured_at", 0) < gap else None
-
+class CaseStore(FeatureStore):
     def set_blind(self, blind: bool) -> None:
         """Turning it on hides the verdict of every case that has no label; turning it off shows them all."""
         with self._db.transaction():
@@ -211,67 +177,10 @@ class CaseStore:
         sql = "SELECT DISTINCT label FROM cases WHERE label IS NOT NULL AND NOT provisional"
         return [label for (label,) in self._db.query(sql)]
 
-    def labelled(self, trunks: str, waiting: bool = False) -> list[Labelled]:
-        """The cases that have both a label and features, in the order of labelling; or those that wait for a group."""
-        index, only = ("cases_waiting", _WAITING) if waiting else ("cases_in_label_order", "")
-        clause, found = f"{only} AND label_order > ? ORDER BY label_order LIMIT {PAGE}", list[Labelled]()
-        while page := self._labelled(index, trunks, clause, found[-1].label_order if found else 0):
-            found += page
-        return found
-
-    def last_labelled(self, trunks: str, limit: int) -> list[Labelled]:
-        clause = "AND NOT provisional ORDER BY label_order DESC LIMIT ?"
-        return self._labelled("cases_in_label_order", trunks, clause, limit)
-
-    def _labelled(self, index: str, trunks: str, clause: str, value: int) -> list[Labelled]:
-        sql = f"""SELECT {", ".join(Labelled._fields)} FROM cases INDEXED BY {index} CROSS JOIN features USING (number)
-                  WHERE label IS NOT NULL AND trunks = ? {clause}"""
-        return list(map(Labelled._make, self._db.query(sql, trunks, value)))
-
-    def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
-        """The newest cases that have features; if `askable`, only lesion images that no person has labelled."""
-        only = f"AND (label IS NULL OR provisional) AND status != '{WRONG_MODALITY}'" if askable else ""
-        sql = f"SELECT number FROM cases CROSS JOIN features USING (number) WHERE trunks = ? {only}"
-        return [number for (number,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", trunks, limit)]
-
     def corrections(self, limit: int) -> list[bool]:
         """For the newest cases with a verdict and a person's label, whether the two differ."""
         sql = "SELECT corrected FROM cases WHERE label IS NOT NULL AND NOT provisional AND status = 'ok'"
         return [bool(flag) for (flag,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", limit)]
-
-    def lacking_features(self, trunks: str) -> list[int]:
-        known = "SELECT number FROM features WHERE trunks = ?"
-        sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND status NOT IN {FLAWS} AND number NOT IN ({known})"
-        return [number for (number,) in self._db.query(sql, trunks)]
-
-    def subjects(self, numbers: Sequence[int]) -> list[str]:
-        """For each case, a key that those of one patient share; else of one lesion; else of one examination."""
-        key = "coalesce('patient ' || patient, 'lesion ' || lesion, 'examination ' || examination)"
-        sql = f"SELECT number, {key} FROM cases WHERE number IN ({', '.join(map(str, numbers))})"
-        keys = dict(self._db.query(sql))
-        return [names.identity(keys.get(number, "")) for number in numbers]
-
-    def has_features(self, number: int, trunks: str) -> bool:
-        return bool(self._db.one("SELECT 1 FROM features WHERE number = ? AND trunks = ?", number, trunks))
-
-    def put_features(self, number: int, trunks: str, features: Array) -> None:
-        """Does nothing if the case has been erased meanwhile."""
-        sql = "INSERT OR REPLACE INTO features SELECT number, ?, ? FROM cases WHERE number = ?"
-        self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)
-
-    def features(self, numbers: Sequence[int], bundle: Bundle, dtype: type = np.float32) -> Array:
-        rows, trunks = np.empty((len(numbers), bundle.width), dtype), bundle.trunks
-        for row, number in zip(rows, numbers, strict=True):
-            data = self._db.one("SELECT data FROM features WHERE number = ? AND trunks = ?", number, trunks)
-            if data is None:
-                raise UnknownCaseError(f"case {number} has been erased")
-            row[:] = np.frombuffer(data, "<f2")
-        return rows
-
-    def keep_features(self, trunks: str) -> None:
-        with self._db.transaction():
-            for table in ("features", "group_means"):
-                self._db.query(f"DELETE FROM {table} WHERE trunks != ?", trunks)
 
     def _set_label(
         self, case: Case, label: str | None, patient: str | None, lesion: str | None, provisional: bool

@@ -40,9 +40,10 @@ class Reserve:
         try:
             yield
         finally:
-            if self._lent:
-                self._lent = False
-                self._hold(min(held, self._free()))
+            self._lent = False
+            # Also what a kill left lent: only a capture would refill it, and a full disk refuses those.
+            if self.path.exists() and self._held() < (wanted := max(held, RESERVE_BYTES)):
+                self._hold(min(wanted, self._held() + self._free()))
 
     def _held(self) -> int:
         with suppress(FileNotFoundError):
