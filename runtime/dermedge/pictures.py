@@ -12,11 +12,15 @@ HOT = 0.6
 
 
 def jpeg(frame: Array, side: int) -> bytes:
-    """Shrunk by a whole factor, which is quick, to a longer side from `side` to under twice that."""
-    factor = max(1, max(frame.shape[:2]) // side)
-    skip = max(1, factor // 2)  # four samples a pixel are enough against aliasing
-    buffer = io.BytesIO()
-    Image.fromarray(frame[::skip, ::skip]).reduce(-(-factor // skip)).save(buffer, "JPEG", quality=85)
+    skip = max(1, max(frame.shape[:2]) // side // 2)  # four samples a pixel are enough against aliasing
+    return shrunk(Image.fromarray(frame[::skip, ::skip]), side)
+
+
+def shrunk(image: Image.Image, side: int) -> bytes:
+    """A JPEG, shrunk by a whole factor, which is quick, to a longer side from `side` to under twice that."""
+    factor, buffer = max(image.size) // side, io.BytesIO()
+    small = image.reduce(factor) if factor > 1 else image
+    small.save(buffer, "JPEG", quality=85, comment=b"", xmp=b"")  # else those of the file would be shown with it
     return buffer.getvalue()
 
 

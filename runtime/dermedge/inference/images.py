@@ -74,18 +74,30 @@ def read_image(path: Path) -> Array:
 
 def decode(data: bytes, side: int | None = DRAFT_SIDE) -> Array:
     """The frame. A JPEG may come out smaller than it is, but not under `side` each way; None keeps every pixel."""
+    image, reduced = _decode(data, side)
+    frame = np.asarray(image)
+    if reduced and side and side >= DRAFT_SIDE:
+        field = min(crop_to_field(frame).shape[:2])
+        if field < MIN_FIELD_SIDE:  # a small field of view within much black
+            return decode(data, min(image.size) * DRAFT_SIDE // field)
+    return frame
+
+
+def picture(data: bytes, side: int) -> Image.Image:
+    """To be shown and not classified, which spares two copies of every pixel."""
+    return _decode(data, side)[0]
+
+
+def _decode(data: bytes, side: int | None) -> tuple[Image.Image, bool]:
+    """The image, and whether it is smaller than the file's."""
     with _explained():
         image = _open(data)
         pixels = image.width * image.height
         if side:
             image.draft(None, (side, side))
         ImageOps.exif_transpose(image, in_place=True)
-        frame = np.asarray(_to_srgb(image))
-    if side and side >= DRAFT_SIDE and image.width * image.height < pixels:
-        field = min(crop_to_field(frame).shape[:2])
-        if field < MIN_FIELD_SIDE:  # a small field of view within much black
-            return decode(data, min(image.size) * DRAFT_SIDE // field)
-    return frame
+        image.load()
+        return _to_srgb(image), image.width * image.height < pixels
 
 
 def encode(frame: Array) -> bytes:

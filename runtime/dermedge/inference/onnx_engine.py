@@ -12,7 +12,7 @@ onnxruntime.disable_telemetry_events()
 
 
 class OnnxEngine:
-    """Runs members' graphs on the CPU, and loads each when it is first run. Any number of threads may call it at once."""
+    """Runs members' graphs on the CPU, loading each at its first run. Any number of threads may call it at once."""
 
     def __init__(self, graphs: Sequence[bytes], threads: int = 1, name: str = "onnxruntime") -> None:
         self.name = name

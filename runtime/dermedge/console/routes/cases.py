@@ -81,8 +81,8 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
 
     @app.get("/v1/cases/<int:number>/picture")
     def picture(number: int) -> Response:
-        frame = images.decode(device.cases.image(number), pictures.PREVIEW_SIDE)
-        return Response(pictures.jpeg(frame, pictures.PICTURE_SIDE), mimetype="image/jpeg")
+        whole = images.picture(device.cases.image(number), pictures.PREVIEW_SIDE)
+        return Response(pictures.shrunk(whole, pictures.PICTURE_SIDE), mimetype="image/jpeg")
 
     @app.get("/v1/cases/<int:number>/thumbnail")
     def thumbnail(number: int) -> Response:
