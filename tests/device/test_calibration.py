@@ -42,7 +42,7 @@ def test_a_class_with_few_lesions_is_referred_more_readily_until_there_are_enoug
     head = calibrate(HEAD, 4000, [100, 100, 18])
     assert head.unproven == ("rare",)
     assert sensitivity(head, label=2) > sensitivity(calibrate(HEAD, 4000, PLENTY), label=2)
-    assert sensitivity(head) >= 0.935
+    assert sensitivity(head, label=0) >= sensitivity(calibrate(HEAD, 4000, PLENTY), label=0)
     assert calibrate(head, 100, [0, 0, 0], afresh=False).unproven == ("rare",)
     assert calibrate(head, 100, [0, 0, 19], afresh=False).unproven == ()
 

@@ -12,11 +12,12 @@ import numpy as np
 from dermedge.arrays import Array
 from dermedge.learning.examples import Examples
 from dermedge.learning.fitting import Space, softmax
-from dermedge.learning.head import CAUTIOUS_THRESHOLD, Calibration, Head, Voter
+from dermedge.learning.head import Calibration, Head, Voter
 
 MISS_RATE = 0.05
 MIN_LESIONS = 19
 MAX_THRESHOLD = 0.5
+CAUTIOUS_THRESHOLD = 0.05  # when all classes that need referral have too few lesions together
 PRIOR_STRENGTH = 10  # on the squared log of the change in sharpness, against the summed loss
 
 
@@ -31,9 +32,8 @@ def calibrated(head: Head, logits: Sequence[Array], labels: Array, lesions: Arra
     found = []
     for table, before in zip(logits, (None, None) if afresh else (head.fast, head.ensemble), strict=True):
         sharpness = _sharpness(table, labels, before)
-        found.append(
-            Calibration(sharpness, _threshold(_risks(head, softmax(table * sharpness), labels), shown, before))
-        )
+        risks = np.sort((softmax(table * sharpness) @ head.referred)[head.referred[labels]])
+        found.append(Calibration(sharpness, _threshold(risks, shown, before)))
     return replace(head, fast=found[0], ensemble=found[1])
 
 
@@ -46,7 +46,10 @@ def recalibrated(space: Space, head: Head, validation: Examples) -> Head:
 
 
 def _sharpness(logits: Array, labels: Array, before: Calibration | None) -> float:
-    """The one with the least log loss. As in fitting, weights undo half of the imbalance between classes."""
+    """The one with the least log loss, over all classes and over whether the leading one is right.
+
+    As in fitting, weights undo half of the imbalance between classes in the first.
+    """
     start = before.sharpness if before else 1.0
     if not len(labels):
         return start
@@ -55,20 +58,16 @@ def _sharpness(logits: Array, labels: Array, before: Calibration | None) -> floa
     shares /= shares.mean()
 
     def cost(step: float) -> float:
-        truth = softmax(logits[:, present] * start * np.exp(step))[np.arange(len(labels)), columns]
-        return float(-shares @ np.log(truth + 1e-12) + (PRIOR_STRENGTH if before else 1) * step**2)
+        probabilities = softmax(logits[:, present] * start * np.exp(step))
+        truth, lead = probabilities[np.arange(len(labels)), columns], probabilities.max(axis=1)
+        loss = -shares @ np.log(truth + 1e-12) - np.log(np.where(truth == lead, lead, 1 - lead) + 1e-12).sum()
+        return float(loss / 2 + (PRIOR_STRENGTH if before else 1) * step**2)
 
     return float(np.clip(start * np.exp(min(np.linspace(-2.5, 2.5, 101), key=cost)), 1e-3, 1000))
 
 
-def _risks(head: Head, probabilities: Array, labels: Array) -> Array:
-    """For each image that needs referral, lowest first, the highest threshold at which it gets it."""
-    anyway = probabilities @ head.unproven_referred >= CAUTIOUS_THRESHOLD
-    return np.sort(np.where(anyway, 1, probabilities @ head.referred)[head.referred[labels]])
-
-
 def _threshold(risks: Array, shown: bool, before: Calibration | None) -> float:
-    """`shown`: the risks are of enough lesions to set a threshold by themselves."""
+    """`risks` are sorted. `shown`: they are of enough lesions to set a threshold by themselves."""
     estimate = float(min([MAX_THRESHOLD, *risks[max(int(MISS_RATE * (len(risks) + 1)) - 1, 0) :][:1]]))
     if not before:
         return estimate if shown else min(estimate, CAUTIOUS_THRESHOLD)

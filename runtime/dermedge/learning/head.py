@@ -10,7 +10,7 @@ from dermedge import names
 from dermedge.arrays import Array
 from dermedge.learning.fitting import Points, Space, fit, members, softmax
 
-CAUTIOUS_THRESHOLD = 0.05  # for classes with too few held-back lesions to show their sensitivity
+UNPROVEN_WEIGHT = 1.5  # of an unproven class's probability toward referral; the threshold is set without it
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -69,7 +69,8 @@ class Voter:
     def __init__(self, space: Space, head: Head, fast: bool = False) -> None:
         self.head = head
         self.calibration = head.fast if fast else head.ensemble
-        self._referred, self._unproven = head.referred, head.unproven_referred
+        self._referred = head.referred
+        self._risks = np.where(head.unproven_referred, UNPROVEN_WEIGHT, self._referred)
         self.members = [
             (features, whitening.centre, *whitening.fold(head.weights[:, weights]))
             for whitening, features, weights in members(space[:1] if fast else space)
@@ -96,5 +97,4 @@ class Voter:
         return probabilities, winner, int(votes[winner]) / len(logits)
 
     def refer(self, probabilities: Array, winner: int) -> bool:
-        likely = probabilities @ self._referred >= self.calibration.refer_from
-        return bool(self._referred[winner] or likely or probabilities @ self._unproven >= CAUTIOUS_THRESHOLD)
+        return bool(self._referred[winner] or probabilities @ self._risks >= self.calibration.refer_from)
