@@ -2,8 +2,12 @@
 
 Usage: python benchmarks/flower.py DATA WORK    (needs mosquitto; Flower is installed into WORK, and tuned once)
 
-Both sides start with features in memory, the base at every site and all connected, and run one process a site and
-one for the server. Neither stores, signs or checks anything. Bytes are those on the sites' links, both ways.
+Neither side is a whole product. Ours has no daemons: it is the product's tuning, wire formats, screening and
+aggregation over Mosquitto, without storage, signatures, the gate, canaries or the wait for a round to fill.
+
+Both sides run one process a site and one for the server, all connected, with the base at every site. Each site has
+its cases in memory in the form that it learns from: scaled rows for Flower, and for us the groups that a device seals
+as labels come. Bytes are those on the sites' links, both ways.
 """
 
 import json
@@ -35,14 +39,15 @@ from dermedge.bundle import Bundle, HeadEntry, pack_head, unpack_head
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import softmax, whiten
 from dermedge.learning.head import Head, Voter
-from dermedge_host.fleet.aggregation import Aggregator
+from dermedge_host.fleet.aggregation import AggregationConfig, Aggregator
 from dermedge_host.heads import folds
-from dermedge_host.simulation.processes import Process, free_port
+from dermedge_host.simulation.processes import Process, free_port, wait_until
 
 FLOWER = "flwr==1.42.0"
 PEER = Path(__file__).with_name("flower_peer.py")
 WITHIN = 0.02
-REPEATS = 3
+REPEATS = 5
+OURS = {"dermedge": AggregationConfig(), "dermedge, head_bits = 8": AggregationConfig(head_bits=8)}
 NO_DELAY = socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
 
 
@@ -86,10 +91,11 @@ def connect(port: int, topic: str) -> tuple[mqtt.Client, queue.Queue]:
 
 
 def site(port: int, device: int, cases: Cases, together: threading.Barrier) -> None:
+    together.wait()  # a site that is forked while the meter connects another can inherit a held lock
     (client, inbox), release = connect(port, "release"), base
-    together.wait()
     groups = list(cases.groups())
     for number in range(1, ROUNDS + 1):
+        together.wait()
         client.publish(f"update/{device}", update_from(groups, release, device, number).encode())
         entry, tensors = msgspec.msgpack.decode(inbox.get(timeout=60).payload, type=tuple[HeadEntry, bytes])
         release = replace(base, head=unpack_head(entry, tensors, base.space))
@@ -101,7 +107,7 @@ def packed(head: Head) -> bytes:
     return msgspec.msgpack.encode((pack_head(head, lambda part: parts.append(part) or "0" * 64), *parts))
 
 
-def ours() -> Array:
+def ours(settings: AggregationConfig) -> Array:
     """The product's groups, updates, aggregation and head format. A round ends when every site has the release."""
     context, meter = multiprocessing.get_context("fork"), Meter(port := free_port())
     (config := work / "mosquitto.conf").write_text(
@@ -112,11 +118,13 @@ def ours() -> Array:
         broker.await_port(port)
         for device, cases in enumerate(sites.values()):
             context.Process(target=site, args=(meter.port, device, cases, together), daemon=True).start()
-        client, inbox = connect(port, "update/+")
         together.wait()
+        client, inbox = connect(port, "update/+")
+        wait_until(lambda: together.n_waiting == len(sites), "the sites", 20)
         start = time.time()
         for number in range(1, ROUNDS + 1):
-            aggregator = Aggregator(base)
+            together.wait()  # only now, so that no byte of this round counts toward the last
+            aggregator = Aggregator(base, settings)
             updates = {own.topic: Update.decode(own.payload) for own in (inbox.get(timeout=60) for _ in sites)}
             outliers = aggregator.outliers(updates, [])
             head = aggregator.aggregate({key: updates[key] for key in sorted(updates.keys() - outliers)}, [], number)
@@ -147,9 +155,12 @@ def cross_validated(learn: Callable[[Cases], Bundle]) -> float:
     return balanced_accuracy_score(labels, guesses)
 
 
-def our_rounds_in_cross_validation() -> int:
+def our_rounds_in_cross_validation(settings: AggregationConfig) -> int:
     def enough(rounds: int) -> bool:
-        score = cross_validated(lambda cases: replace(base, head=federate(base, cases.by_site(), rounds=rounds)[0]))
+        def learn(cases: Cases) -> Bundle:
+            return replace(base, head=federate(base, cases.by_site(), settings, rounds=rounds)[0])
+
+        print(f"{settings}, round {rounds}: {(score := cross_validated(learn)):.3f} in cross-validation")
         return score >= training_goal
 
     return next(filter(enough, range(1, ROUNDS + 1)), ROUNDS + 1)
@@ -201,7 +212,8 @@ training_goal = cross_validated(lambda cases: study.fitted(own + cases)) - WITHI
 print(f"the goal is {goal:.3f} on test.csv, and {training_goal:.3f} in cross-validation on fleet.csv")
 
 results, targets = {"test.csv": {}, "cross-validation": {}}, []
-measure("dermedge", ours, our_rounds_in_cross_validation())
+for name, settings in OURS.items():
+    measure(name, partial(ours, settings), our_rounds_in_cross_validation(settings))
 for space, rows, test_rows, start in spaces():
     if not (choice := work / f"{space}.json").exists():
         tune(space, rows, start)
@@ -210,8 +222,8 @@ for space, rows, test_rows, start in spaces():
 for where, rows in results.items():
     print(f"\nTo reach the goal, by {where}:")
     show(rows, *rows["dermedge"])
-    mine = rows.pop("dermedge")
-    targets.append((f"{where}: dermedge reaches the goal", int(isinstance(mine["rounds"], int)), ">=", 1))
-    for (name, peer), (cost, times) in product(rows.items(), {"bytes": 5, "seconds": 2}.items()):
-        targets.append((f"{where}: {name}: {cost} over ours", peer[cost] / mine[cost], ">=", times))
+    for own, mine in {own: rows.pop(own) for own in OURS}.items():
+        targets.append((f"{where}: {own} reaches the goal", int(isinstance(mine["rounds"], int)), ">=", 1))
+        for (name, peer), (cost, times) in product(rows.items(), {"bytes": 5, "seconds": 2}.items()):
+            targets.append((f"{where}: {cost} of {name} over {own}", peer[cost] / mine[cost], ">=", times))
 conclude(*targets)
