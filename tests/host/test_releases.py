@@ -321,11 +321,11 @@ def test_enrolment_admits_and_revocation_takes_out_for_good(state):
         send(state, 1, sequence=2)
 
 
-def test_a_restart_is_no_twin_but_a_daemon_that_speaks_after_its_successor_is(state):
-    for instance, count in (("a", 1), ("a", 2), ("b", 1), ("a", 2), ("b", 2)):
-        greet(state, 1, instance, count)
+def test_late_hellos_from_before_a_restart_are_no_twin_but_daemons_that_name_each_other_are(state):
+    for instance, count, beside in (("b", 1, ""), ("a", 1, ""), ("b", 2, "a"), ("a", 2, ""), ("b", 3, "a")):
+        greet(state, 1, instance, count, beside=beside)
     assert state.devices()[0]["problem"] is None
-    greet(state, 1, "a", 3)
+    greet(state, 1, "a", 3, beside="b")
     assert "two running devices" in state.devices()[0]["problem"]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import time
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -20,8 +19,6 @@ from dermedge.store.database import Database
 from dermedge.store.outbox import Outbox
 
 log = logging.getLogger(__name__)
-
-TWIN_SECONDS = 60  # between answers to what may be another device of this name
 
 
 def device_key(config: FleetConfig, db: Database) -> Ed25519PrivateKey:
@@ -51,7 +48,7 @@ class Uplink:
         self._instance, self._count, self._call = secrets.token_hex(8), 0, ""
         self._hello: Retry | None = Retry()  # None once it is answered
         self._confirmed = 0  # the sequence that the host had confirmed when the hello left
-        self._quiet_until = 0.0
+        self._others = [""]  # the instances that the host was heard to answer under this name
 
     def say(self, message: msgspec.Struct) -> None:
         topic = self._topics.up(self._name, type(message).__name__.lower())
@@ -71,17 +68,18 @@ class Uplink:
             self._count += 1
             outboxes = [offer.outbox for offer in self._offers]
             self._confirmed = max((own.own_sequence for own in outboxes if own.basis and not own.payload), default=0)
-            seen = announcement.decode(errors="replace")
-            self.say(Hello(self._store, device.groups.withdrawals, self._instance, self._count, self._call, seen))
+            seen, beside = announcement.decode(errors="replace"), self._others[-1]
+            withdrawals = device.groups.withdrawals
+            self.say(Hello(self._store, withdrawals, self._instance, self._count, self._call, seen, beside))
         if not device.db.get("restored"):
             for offer in self._offers:
                 self._offer(offer)
 
     def take_standing(self, standing: Standing) -> None:
         device = self._device
-        if standing.instance != self._instance:  # speaking again lets the host see that there are two
-            if time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + TWIN_SECONDS
+        if standing.instance != self._instance:  # naming it lets the host see that there are two
+            if standing.instance not in self._others:
+                self._others.append(standing.instance)
                 self.greet()
             return
         if standing.refusal:

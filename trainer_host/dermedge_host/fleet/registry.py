@@ -13,6 +13,7 @@ from dermedge.fleet.messages import Hello
 from dermedge.store.database import Database
 
 MAX_DEVICES = 100_000
+KEPT_INSTANCES = 4
 TWINS = "two running devices have this name and key; give one of them its own, and an empty state folder"
 
 
@@ -89,19 +90,17 @@ class Registry:
         self.set(device, store=None, sequence=0, withdrawals=0, confirmed=True, conflict=None, ledger=b"")
 
     def note_instance(self, device: str, hello: Hello) -> None:
-        """A daemon that speaks again after another has taken its name is alive beside it."""
-        counts = json.loads(self._db.one("SELECT instances FROM devices WHERE device = ?", device))
+        """Two daemons that have heard of each other are both alive. A late hello from before a restart shows less."""
+        known = json.loads(self._db.one("SELECT instances FROM devices WHERE device = ?", device))
         self.set(device, missed_trials=0)
-        if hello.instance not in counts:
-            self.set(
-                device,
-                conflict=None,
-                instances=json.dumps(dict([*counts.items()][-1:]) | {hello.instance: hello.count}),
-            )
-        elif hello.count > counts[hello.instance]:
-            if hello.instance != [*counts][-1]:
-                self.set(device, conflict=TWINS)
-            self.set(device, instances=json.dumps(counts | {hello.instance: hello.count}))
+        if hello.instance not in known:
+            self.set(device, conflict=None)
+        elif hello.count <= known.pop(hello.instance)["count"]:
+            return
+        if known.get(hello.beside, {}).get("beside") == hello.instance:
+            self.set(device, conflict=TWINS)
+        known[hello.instance] = {"count": hello.count, "beside": hello.beside}
+        self.set(device, instances=json.dumps(dict([*known.items()][-KEPT_INSTANCES:])))
 
     def set(self, device: str, **columns: object) -> None:
         settings = ", ".join(f"{name} = ?" for name in columns)

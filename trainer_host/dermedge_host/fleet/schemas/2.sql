@@ -8,7 +8,7 @@ CREATE TABLE devices (
     sequence INTEGER NOT NULL DEFAULT 0,
     withdrawals INTEGER NOT NULL DEFAULT 0,
     confirmed INTEGER NOT NULL DEFAULT 1,  -- 0 from a restore of the host until the device has answered
-    instances TEXT NOT NULL DEFAULT '{}',  -- JSON: the count of hellos of the last two daemons that said one
+    instances TEXT NOT NULL DEFAULT '{}',  -- JSON: `count` and `beside` of the last few daemons' latest hellos
     conflict TEXT,                         -- why it seems that two devices have this name
     missed_trials INTEGER NOT NULL DEFAULT 0, -- in a row
     ledger BLOB NOT NULL DEFAULT x''       -- encrypted by the device, and handed back after its restore
