@@ -2,15 +2,16 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from dermedge import archives
 from dermedge.bundle import Manifest, digest
 from dermedge.errors import BundleError
 from dermedge.files import write_atomically
 from dermedge.fleet.messages import MAX_PAYLOAD_BYTES, Release
+from dermedge.refusals import brief
 from dermedge.store.database import Database
 
 ANNOUNCEMENT = "release.json"
@@ -34,17 +35,15 @@ def read(file: IO[bytes], check: Callable[[bytes], Release], db: Database) -> by
                 raise BundleError("the file holds no signed release; make one with `dermedge-host export`")
 
             def take(entry: str, name: str, size: int) -> bytes:
-                with archive.open(entry) as part:
-                    if digest(data := part.read(size)) != name:
-                        raise BundleError(f"part {name[:12]} of the file is altered")
+                if digest(data := archives.read(archive, entry, size)) != name:
+                    raise BundleError(f"part {name[:12]} of the file is altered")
                 db.put_parts({name: data})
                 return data
 
-            with archive.open(ANNOUNCEMENT) as entry:
-                release = check(announcement := entry.read(MAX_PAYLOAD_BYTES))
+            release = check(announcement := archives.read(archive, ANNOUNCEMENT, MAX_PAYLOAD_BYTES))
             listing = take("manifest.json", release.manifest, release.manifest_bytes)
             for name, size in Manifest.parse(listing).parts.items():
                 take(f"parts/{name}", name, size)
             return announcement
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise BundleError(f"the file is damaged, or not from `dermedge-host export` ({error})") from error
+    except archives.DAMAGE as error:
+        raise BundleError(f"the file is damaged, or not from `dermedge-host export` ({brief(error)})") from error
