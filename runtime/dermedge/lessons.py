@@ -11,7 +11,7 @@ from dermedge.device import Device
 from dermedge.learning.examples import Examples
 from dermedge.learning.lesson import Lesson, remember
 from dermedge.serving import Model
-from dermedge.store.cases import Labelled
+from dermedge.store.features import Labelled
 
 MAX_CUMULATIVE = 20_000
 EVICTED = 4  # times the memory: so many more cases count by their class's mean
