@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from dermedge.arrays import Array
+from dermedge.learning.span import Span
 from dermedge.learning.whitening import Whitening
 
 PENALTY = 0.6  # on the squared weights, against a mean loss
 MAX_STEPS = 200
 TOLERANCE = 1e-3  # of the first gradient's length
+FEW_POINTS = 400  # up to so many, a fit is faster in their span
 
 Space = Sequence[Whitening]  # one for each member; their features, and their weights, stand side by side in a row
 
@@ -66,10 +68,16 @@ def fit(space: Space, points: Points, start: Array | None = None, penalty: float
     """Weights, a row for each class, whose logits treat all classes as equally common. Every class needs a point."""
     totals = np.bincount(points.labels, points.counts)
     blocks = []
-    for whitening, features, weights in members(space):
-        rows = whitening.apply(points.features[:, features])
-        first = np.zeros((len(totals), rows.shape[1])) if start is None else start[:, weights].astype(np.float64)
-        blocks.append(_minimise(_objective(whitening, rows, points, totals, penalty), first))
+    for whitening, columns, weights in members(space):
+        features = points.features[:, columns]
+        span = Span(whitening, features) if len(features) <= FEW_POINTS else None
+        rows = span.rows if span else whitening.apply(features)
+        first = np.zeros((len(totals), rows.shape[1]))
+        if start is not None:
+            first += span.project(start[:, weights]) if span else start[:, weights]
+        best = _minimise(_objective(span or whitening, rows, points, totals, penalty), first)
+        blocks.append(span.expand(best) if span else best)
+        del rows  # before the next member's are made
     return np.hstack(blocks)
 
 
@@ -81,7 +89,7 @@ def softmax(logits: Array) -> Array:
 Objective = Callable[[Array], tuple[float, Array]]
 
 
-def _objective(whitening: Whitening, rows: Array, points: Points, totals: Array, penalty: float) -> Objective:
+def _objective(basis: Span | Whitening, rows: Array, points: Points, totals: Array, penalty: float) -> Objective:
     # Half of the imbalance is undone by weighting cases, and half by offsetting logits while fitting.
     shares = points.counts / np.sqrt(totals[points.labels])
     shares /= shares.sum()
@@ -93,7 +101,7 @@ def _objective(whitening: Whitening, rows: Array, points: Points, totals: Array,
         narrow = weights.astype(rows.dtype)
         logits = rows @ narrow.T + offsets
         if has_clouds:
-            spread_weights = whitening.times_covariance(narrow)
+            spread_weights = basis.times_covariance(narrow)
             products = spread_weights @ weights.T
             squares = np.diag(products)
             margin_variances = squares + squares[:, None] - 2 * products

@@ -5,7 +5,6 @@ fit is convex and starts afresh, so the order in which labels came does not matt
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -34,21 +33,25 @@ def restart(lesson: Lesson, previous: Sequence[str]) -> Head:
 
 def _tune(lesson: Lesson, classes: tuple[str, ...], strength: float) -> Head:
     space, released = lesson.space, lesson.released
-    features, labels = lesson.examples.of(classes)
-    own = Points.cases(features, labels, np.ones(len(labels)))
-    for position, (count, mean) in zip(names.positions(lesson.evicted, classes), lesson.evicted.values(), strict=True):
-        if position >= 0:
-            own += Points.clouds(mean[None].astype(np.float32), np.array([position]), np.array([count]))
+    examples, evicted = lesson.examples, lesson.evicted
+    labels = np.array(names.positions([*examples.labels, *evicted], classes), int)
+    counts = np.array([1] * len(examples.labels) + [count for count, _ in evicted.values()]) * (labels >= 0)
     # No old class may grow by more than all do together. Else a new camera's many cases of a class that the release
     # has few of would drown out what that class looks like through the old one.
     old = len(released.classes)
-    totals = np.bincount(own.labels, own.counts, len(classes))[:old]
+    totals = np.bincount(labels.clip(0), counts, len(classes))[:old]
     room = max(MIN_GROWTH, totals.sum() / released.counts.sum()) * released.counts
     factors = np.pad(strength * np.minimum(1, room / totals.clip(1)), (0, len(classes) - old), constant_values=1)
-    own = replace(own, counts=own.counts * factors[own.labels])
-    if not own.counts.any():
+    if not len(kept := np.flatnonzero(counts := counts * factors[labels])):
         return released
-    points = released.clouds + own[own.counts > 0]
+    # Rows are gathered once: each copy of a full memory would take 35 MB.
+    rows, first = [*examples.features, *(mean for _, mean in evicted.values())], released.clouds
+    points = Points(
+        np.array([*first.features, *(rows[at] for at in kept)], np.float32),
+        np.append(first.labels, labels[kept]),
+        np.append(first.counts, counts[kept]),
+        np.append(first.spread, kept >= len(examples.labels)),
+    )
     correction = np.pad(released.correction(space), ((0, len(classes) - old), (0, 0)))
     penalty = PENALTY * max(0.25, released.counts.sum() / points.counts.sum())  # more cases need less restraint
     return released.refitted(classes, points, fit(space, points, penalty=penalty) + correction)

@@ -19,12 +19,15 @@ def shared_weights(space: Space, released: Head, groups: Points) -> Array:
 
     The host averages these by count. `groups` has a point for each sealed group, of the release's classes only.
     """
-    groups = Points.clouds(groups.features.astype(np.float64), groups.labels, groups.counts)
-    own = groups.merged()
-    centres = own.features[np.searchsorted(own.labels, groups.labels)]
-    # The mean of n patients scatters 1/sqrt(n) as far as one patient does: stretch it back.
-    stretched = centres + np.sqrt(TRUST * groups.counts)[:, None] * (groups.features - centres)
     spread = 1 - TRUST * (1 - 1 / np.bincount(groups.labels)[groups.labels])
+    points = released.clouds + Points(
+        groups.features.astype(np.float32, copy=False), groups.labels, groups.counts, spread
+    )
+    rows = points.features[len(released.classes) :]  # changed in place: each copy would take up to 14 MB
+    own = Points.clouds(rows, groups.labels, groups.counts).merged()
+    for row, at, count in zip(rows, np.searchsorted(own.labels, groups.labels), groups.counts, strict=True):
+        # The mean of n patients scatters 1/sqrt(n) as far as one patient does: stretch it back.
+        row[:] = own.features[at] + np.sqrt(TRUST * count) * (row - own.features[at])
     plain = fit(space, released.clouds + own, penalty=FLEET_PENALTY)
-    tuned = fit(space, released.clouds + Points(stretched, groups.labels, groups.counts, spread), plain, FLEET_PENALTY)
+    tuned = fit(space, points, plain, FLEET_PENALTY)
     return (tuned - plain) * (1 + released.counts.sum() / own.counts.sum())
