@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cv2
+import onnxruntime
 import torch
 from onnxruntime import quantization
 from torchvision.models import quantization as quantisable
 
 from common import DEVIATION, MEAN
 from dermedge.arrays import Array
-from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge_host.trunks import load_pretrained
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses a stub, and reports to nobody
+onnxruntime.disable_telemetry_events()
 import openvino  # noqa: E402
 
 Peer = Callable[[Array], object]
@@ -57,8 +58,9 @@ def load(paths: dict[str, Path], threads: int) -> dict[str, Peer]:
     torch.set_num_threads(threads)
     found = _on_torch()
     for precision, path in paths.items():
-        engine = OnnxEngine([path.read_bytes()], threads)
-        found[f"onnxruntime {precision}"] = lambda frame, own=engine: own.run(small(frame))
+        (settings := onnxruntime.SessionOptions()).intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        found[f"onnxruntime {precision}"] = lambda frame, own=session: own.run(None, {"frame": small(frame)})
         options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
         request = openvino.compile_model(path, "CPU", options).create_infer_request()
         found[f"OpenVINO {precision}"] = lambda frame, own=request: own.infer(small(frame), share_outputs=True)
