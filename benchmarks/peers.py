@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import cv2
-import onnxruntime
 import torch
-from onnxruntime import quantization
 from torchvision.models import quantization as quantisable
 
 from common import DEVIATION, MEAN
 from dermedge.arrays import Array
 from dermedge_host.trunks import load_pretrained
 
-sys.modules["openvino_telemetry"] = None  # OpenVINO then uses a stub, and reports to nobody
-onnxruntime.disable_telemetry_events()
+# These come last, so that they report to nobody: dermedge has turned onnxruntime's telemetry off, and this OpenVINO's.
+sys.modules["openvino_telemetry"] = None
+import onnxruntime  # noqa: E402
 import openvino  # noqa: E402
+from onnxruntime import quantization  # noqa: E402
 
 Peer = Callable[[Array], object]
 
