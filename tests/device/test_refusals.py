@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from dermedge.bundle import MAX_TENSOR_BYTES, Bundle, digest
 from dermedge.errors import BundleError, MessageError
+from dermedge.fleet import carrying
 from dermedge.fleet.messages import Status, decode
 from dermedge.fleet.update import Update
 from dermedge.handpiece.protocol import MAX_LINE, Conversation, encode
@@ -45,6 +46,11 @@ def test_deflate_is_read_and_compression_with_no_bound_is_not(tmp_path):
     for method in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
         with pytest.raises(BundleError, match="not with deflate"):
             Bundle.read(repack(tmp_path / "file", zipfile.ZIP_STORED, compress_type=method))
+        with zipfile.ZipFile(tmp_path / "file", "w") as archive:
+            archive.writestr(carrying.ANNOUNCEMENT, b"{}")
+            archive.getinfo(carrying.ANNOUNCEMENT).compress_type = method
+        with pytest.raises(BundleError, match="not with deflate"):
+            carrying.read(tmp_path / "file", None, None)
 
 
 @pytest.mark.parametrize("offset", [2**63 - 1, 2**64 - 1])
