@@ -3,20 +3,18 @@
 import logging
 import threading
 from collections.abc import Sequence
-from functools import partial
 
 from dermedge import names
+from dermedge.clustering import partition_in_child
 from dermedge.device import Device
 from dermedge.errors import LabelError
 from dermedge.fleet.messages import Drift
 from dermedge.learning import discovery, insights
-from dermedge.learning.partitioning import partition
 from dermedge.problems import Problems
 from dermedge.rankings import Rankings
 from dermedge.store.proposals import Proposal, ProposalStore
 
 log = logging.getLogger(__name__)
-_split = partial(partition, least=discovery.MIN_CASES)
 
 
 class Reviewer:
@@ -61,7 +59,7 @@ class Reviewer:
             clusters = []
             if len(pool) >= discovery.MIN_CASES:
                 labels = [label and model.head.resolve(label) for label in pool.values()]
-                clusters = discovery.cluster(model.bundle.space, model.head, features, labels, _split)
+                clusters = discovery.cluster(model.bundle.space, model.head, features, labels, partition_in_child)
             with device.db.transaction():
                 made = self.proposals.replace([([numbers[row] for row in rows], name) for rows, name in clusters])
                 for number in made if self._config.unattended else ():
