@@ -19,11 +19,9 @@ from dermedge.learning.groups import is_held_back
 from dermedge.learning.screening import UNFAMILIAR
 from dermedge.store.case import HIDDEN, Basis, Case, FormerLabel
 from dermedge.store.database import Database
-from dermedge.store.features import PAGE, FeatureStore, Labelled
+from dermedge.store.features import PAGE, FeatureStore
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
-
-__all__ = ["SURE_FROM", "CaseStore", "Labelled", "open_database"]
 
 SURE_FROM = 0.6  # a verdict with a lower probability is doubtful
 
