@@ -53,6 +53,7 @@ class Device(Serving):
         If inference fails, the case is stored all the same, with no score.
         """
         model = self.require_model()
+        rough = model.classifier.embedder.is_rough
         with self.latency.timing():
             frame = images.decode(image) if frame is None else frame
             try:
@@ -71,7 +72,7 @@ class Device(Serving):
                 )
                 self.cases.put_thumbnail(case.number, thumbnail)
                 if features is not None:
-                    self.cases.put_features(case.number, model.bundle.trunks, features)
+                    self.cases.put_features(case.number, model.bundle.trunks, features, rough)
         self.changes.note()
         if not case.hidden:
             self.on_verdict(case)

@@ -200,9 +200,10 @@ class Learner:
         return model.with_head(better or current, newest if better else learned_to, reach), retractions
 
     def _embed_missing(self, model: Model) -> None:
-        """Features for labelled cases that were captured under other trunks, or while inference was failing."""
+        """Features for labelled cases that were captured in INT8, under other trunks, or while inference failed."""
         for number in self._device.cases.lacking_features(model.bundle.trunks):
             self.embed(model, number)
+        model.classifier.embedder.rest()
 
 
 def _lower_priority() -> None:

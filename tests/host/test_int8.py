@@ -5,10 +5,10 @@ import pytest
 
 from dermedge import Classifier
 from dermedge.bundle import Bundle
-from dermedge.inference import embedder
+from dermedge.inference import embedder, images
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge_host import parity, quantising, trunks
-from support import CLASSES, frame
+from support import CLASSES, frame, teach
 
 
 def inputs(bundle, seeds):
@@ -18,10 +18,10 @@ def inputs(bundle, seeds):
 
 @pytest.fixture(scope="module")
 def graphs(bundle):
-    model, images = trunks.load_pretrained(), zip(*inputs(bundle, range(4)), strict=True)
+    model, squares = trunks.load_pretrained(), zip(*inputs(bundle, range(4)), strict=True)
     return [
         quantising.quantise(trunks.layers(model, model.trunk.depths[member.depth]), np.array(own))
-        for member, own in zip(bundle.members, images, strict=True)
+        for member, own in zip(bundle.members, squares, strict=True)
     ]
 
 
@@ -58,6 +58,21 @@ def test_int8_serves_only_if_it_is_allowed_and_faster(gated, monkeypatch, share,
     assert classifier.heat_map(frame("dotted", 900), "dotted").max() == 1
 
 
+def test_a_device_answers_in_int8_and_learns_from_fp32_alone(gated, make_daemon, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedder, "WORTH_INT8", np.inf)
+    gated.write(path := tmp_path / "int8.bundle")
+    device = make_daemon(model=path).device
+    numbers = teach(device, "ringed", 2)
+    frames = [images.decode(device.cases.image(number)) for number in numbers]
+    exact = np.array([embedder.Embedder.load(gated.members).embed(own) for own in frames], np.float16)
+    assert np.abs(device.cases.features(numbers, gated) - exact).max() > 0.005
+    assert device.labelled(device.model) == []
+    restarted = make_daemon(model=path)
+    restarted.learner.learn()
+    assert [case.number for case in restarted.device.labelled(restarted.device.model)] == numbers
+    assert (restarted.device.cases.features(numbers, gated) == exact).all()
+
+
 def test_fp32_serves_where_int8_is_wrong(bundle, graphs, monkeypatch, caplog):
     monkeypatch.setattr(embedder, "WORTH_INT8", np.inf)
     model, first = trunks.load_pretrained(), bundle.members[0]
@@ -70,11 +85,11 @@ def test_fp32_serves_where_int8_is_wrong(bundle, graphs, monkeypatch, caplog):
 
 @pytest.mark.parametrize("flips", [(1,), (0, 1)])
 def test_a_member_with_a_second_view_gives_the_same_for_the_flipped_frame(flips):
-    model, images = trunks.load_pretrained(), np.array([frame(name, 1, 64) for name in CLASSES * 4])
+    model, squares = trunks.load_pretrained(), np.array([frame(name, 1, 64) for name in CLASSES * 4])
     member = trunks.make_member(model, "early", 64, heat=True, flips=flips)
-    rough = OnnxEngine([quantising.quantise(trunks.layers(model, model.trunk.depths["early"]), images, flips)])
+    rough = OnnxEngine([quantising.quantise(trunks.layers(model, model.trunk.depths["early"]), squares, flips)])
     loaded = embedder.Embedder.load([member])
-    (exact,), flipped = loaded.engine.run(images[:1]), [np.flip(images[0], flips).copy()]
+    (exact,), flipped = loaded.engine.run(squares[:1]), [np.flip(squares[0], flips).copy()]
     assert loaded.engine.run(flipped)[0] == pytest.approx(exact, abs=1e-4)
     assert np.linalg.norm(rough.run(flipped)[0] - exact) < 0.04 * np.linalg.norm(exact)
-    assert sum(map(len, loaded.maps(images[0])[::2])) == len(exact)
+    assert sum(map(len, loaded.maps(squares[0])[::2])) == len(exact)

@@ -36,6 +36,7 @@ class Embedder:
         self_test(members, engine)
         self.members, self.engine, self._standby = members, engine, engine
         self.failure: str | None = None  # why the faster engine no longer serves
+        self._int8: Engine | None = None
 
     @classmethod
     def load(cls, members: Sequence[Member], threads: int = 1, int8: bool = False) -> "Embedder":
@@ -49,8 +50,8 @@ class Embedder:
                 log.warning("FP32 serves in place of INT8: %s", error)
             else:
                 if _is_faster(members, engine, exact):
-                    embedder.engine = engine
-                    exact.unload()
+                    embedder.engine = embedder._int8 = engine
+                    embedder.rest()
         return embedder
 
     def accelerate(self, engine: Engine) -> None:
@@ -60,9 +61,20 @@ class Embedder:
     def fall_back(self) -> None:
         self.engine = self._standby
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether `features` are INT8's. They are fit for a verdict, but a head would learn their bias as a class."""
+        return self.engine is self._int8
+
+    def rest(self) -> None:
+        """Free the FP32 graphs until they are needed, if INT8 serves."""
+        if self.is_rough and isinstance(self._standby, OnnxEngine):
+            self._standby.unload()
+
     def embed(self, frame: Array) -> Array:
-        """Every member's features, side by side."""
-        return self.features(self.prepare(frame))
+        """Every member's features, side by side, to learn from: never INT8's."""
+        inputs = self.prepare(frame)
+        return np.concatenate(_features(self.members, self._standby, inputs) if self.is_rough else self._run(inputs))
 
     def prepare(self, frame: Array) -> list[Array]:
         """Every member's input."""

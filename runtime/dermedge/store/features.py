@@ -15,6 +15,9 @@ from dermedge.store.database import Database
 
 PAGE = 500  # rows of a long list that are read at a time, so that a capture gets its turn at the store
 
+_EXACT = (
+    "NOT EXISTS (SELECT 1 FROM rough_features AS r WHERE r.number = features.number AND r.trunks = features.trunks)"
+)
 _WAITING = "AND sealed_group IS NULL AND NOT held_back"
 
 
@@ -33,7 +36,7 @@ class FeatureStore:
         self._db = db
 
     def labelled(self, trunks: str, waiting: bool = False) -> list[Labelled]:
-        """The cases that have both a label and features, in the order of labelling; or those that wait for a group."""
+        """The cases with a label and exact features, in the order of labelling; or those that wait for a group."""
         index, only = ("cases_waiting", _WAITING) if waiting else ("cases_in_label_order", "")
         clause, found = f"{only} AND label_order > ? ORDER BY label_order LIMIT {PAGE}", list[Labelled]()
         while page := self._labelled(index, trunks, clause, found[-1].label_order if found else 0):
@@ -46,7 +49,7 @@ class FeatureStore:
 
     def _labelled(self, index: str, trunks: str, clause: str, value: int) -> list[Labelled]:
         sql = f"""SELECT {", ".join(Labelled._fields)} FROM cases INDEXED BY {index} CROSS JOIN features USING (number)
-                  WHERE label IS NOT NULL AND trunks = ? {clause}"""
+                  WHERE label IS NOT NULL AND trunks = ? AND {_EXACT} {clause}"""
         return list(map(Labelled._make, self._db.query(sql, trunks, value)))
 
     def embedded(self, trunks: str, limit: int, askable: bool = False) -> list[int]:
@@ -56,7 +59,7 @@ class FeatureStore:
         return [number for (number,) in self._db.query(f"{sql} ORDER BY number DESC LIMIT ?", trunks, limit)]
 
     def lacking_features(self, trunks: str) -> list[int]:
-        known = "SELECT number FROM features WHERE trunks = ?"
+        known = f"SELECT number FROM features WHERE trunks = ? AND {_EXACT}"
         sql = f"SELECT number FROM cases WHERE label IS NOT NULL AND status NOT IN {FLAWS} AND number NOT IN ({known})"
         return [number for (number,) in self._db.query(sql, trunks)]
 
@@ -70,10 +73,15 @@ class FeatureStore:
     def has_features(self, number: int, trunks: str) -> bool:
         return bool(self._db.one("SELECT 1 FROM features WHERE number = ? AND trunks = ?", number, trunks))
 
-    def put_features(self, number: int, trunks: str, features: Array) -> None:
+    def put_features(self, number: int, trunks: str, features: Array, rough: bool = False) -> None:
         """Does nothing if the case has been erased meanwhile."""
         sql = "INSERT OR REPLACE INTO features SELECT number, ?, ? FROM cases WHERE number = ?"
-        self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)
+        with self._db.transaction():
+            self._db.query(sql, trunks, features.astype("<f2").tobytes(), number)  # the old row takes its mark along
+            if rough:
+                self._db.query(
+                    "INSERT INTO rough_features SELECT number, ? FROM cases WHERE number = ?", trunks, number
+                )
 
     def features(self, numbers: Sequence[int], bundle: Bundle, dtype: type = np.float32) -> Array:
         rows: Array = np.empty((len(numbers), bundle.width), dtype)

@@ -45,3 +45,11 @@ CREATE INDEX cases_judged ON cases (
 ) WHERE label IS NOT NULL AND NOT provisional AND status = 'ok';
 
 CREATE INDEX cases_in_label_order ON cases (label_order) WHERE label IS NOT NULL;
+
+-- Features that an INT8 engine gave. Nothing learns from them: once the case has a label, they are made again.
+CREATE TABLE rough_features (
+    number INTEGER NOT NULL,
+    trunks TEXT NOT NULL,
+    PRIMARY KEY (number, trunks),
+    FOREIGN KEY (number, trunks) REFERENCES features ON DELETE CASCADE
+) WITHOUT ROWID;
