@@ -210,9 +210,10 @@ PARSERS = {own.__name__: own for own in (bundle, release_file, message, update, 
 folder, (parser, *rest) = Path(sys.argv[1]), sys.argv[2:] or ["60"]
 folder.mkdir(parents=True, exist_ok=True)
 if parser not in PARSERS:
-    from common import conclude, show  # it loads the host's libraries, which the caps leave no room for
+    results = {name: campaign(name, seconds=parser) for name in PARSERS}
+    from common import conclude, show  # only now: it loads torch, and a child inherits its parent's peak memory
 
-    show(results := {name: campaign(name, seconds=parser) for name in PARSERS}, *results["bundle"])
+    show(results, *results["bundle"])
     conclude(*((f"faults in {folder / name}.log", own["faults"], "<=", 0) for name, own in results.items()))
 
 BUNDLES = valid_bundle(None, SHRINKAGE), valid_bundle(16, SHRINKAGE), valid_bundle(8, 0.75)
