@@ -25,7 +25,9 @@ import paho.mqtt.client as mqtt
 import psutil
 
 from common import conclude, show
-from dermedge.bundle import Bundle, Manifest, digest, unpack_head
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import Manifest, digest
+from dermedge.bundle.tensors import unpack_head
 from dermedge.contribution import summarise
 from dermedge.fleet import pieces, signing
 from dermedge.fleet.comparison import Entrant, tallies

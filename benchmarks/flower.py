@@ -35,7 +35,9 @@ from sklearn.metrics import balanced_accuracy_score
 from clinics import ROUNDS, Cases, Study, federate, update_from
 from common import conclude, peer_scores, show
 from dermedge.arrays import Array
-from dermedge.bundle import Bundle, HeadEntry, pack_head, unpack_head
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import HeadEntry
+from dermedge.bundle.tensors import pack_head, unpack_head
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import softmax, whiten
 from dermedge.learning.head import Head, Voter

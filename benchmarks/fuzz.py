@@ -25,7 +25,9 @@ import safetensors.numpy
 
 with atheris.instrument_imports(include=["dermedge"]):
     from dermedge import names
-    from dermedge.bundle import Bundle, Member, digest
+    from dermedge.bundle import Bundle, Member
+    from dermedge.bundle.manifest import digest
+    from dermedge.bundle.narrowing import rounded
     from dermedge.errors import BundleError, MessageError
     from dermedge.fleet import carrying, pieces, signing
     from dermedge.fleet import messages as m
@@ -35,7 +37,6 @@ with atheris.instrument_imports(include=["dermedge"]):
     from dermedge.learning.head import Calibration, Head, Voter
     from dermedge.learning.screening import Scope
     from dermedge.learning.whitening import SHRINKAGE, Whitening
-    from dermedge.narrowing import rounded
     from dermedge.store import database
 
 from mutations import Editor

@@ -8,7 +8,8 @@ import numpy as np
 
 from dermedge import names, private_sums
 from dermedge.arrays import Array
-from dermedge.bundle import Bundle, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import digest
 from dermedge.device import Device
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import Points

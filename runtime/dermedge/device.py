@@ -9,7 +9,7 @@ import numpy as np
 
 from dermedge import names, pictures
 from dermedge.arrays import Array
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.changes import Changes
 from dermedge.config import Config
 from dermedge.errors import InferenceError, LabelError

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from dermedge import names
-from dermedge.bundle import Bundle, HeadEntry, digest, pack_head, unpack_head
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import HeadEntry, digest
+from dermedge.bundle.tensors import pack_head, unpack_head
 from dermedge.config import Config
 from dermedge.errors import BundleError, ConfigError, NotReadyError, StoreError
 from dermedge.fleet.messages import Release

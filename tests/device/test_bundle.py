@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from dermedge import Classifier
-from dermedge.bundle import Bundle, pack_head
+from dermedge.bundle import Bundle
+from dermedge.bundle.narrowing import Stepped, narrowest, rounded
+from dermedge.bundle.tensors import pack_head
 from dermedge.errors import BundleError
-from dermedge.narrowing import Stepped, narrowest, rounded
 from support import frame
 
 

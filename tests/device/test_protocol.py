@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.config import StudyConfig
 from dermedge.device import Who
 from dermedge.errors import BundleError, InferenceError, MessageError

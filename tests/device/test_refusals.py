@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dermedge.bundle import MAX_TENSOR_BYTES, Bundle, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import MAX_TENSOR_BYTES, digest
 from dermedge.errors import BundleError, MessageError
 from dermedge.fleet import carrying
 from dermedge.fleet.messages import Status, decode

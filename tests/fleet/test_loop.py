@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from dermedge import Classifier
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.contribution import summarise
 from dermedge.fleet.messages import CHUNK_BYTES, MAX_MESSAGE_BYTES, Chunk, Fetch, Release, Topics
 from dermedge.fleet.signing import sign, verify

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dermedge.bundle import pack_head, unpack_head
+from dermedge.bundle.tensors import pack_head, unpack_head
 from dermedge.contribution import summarise
 from dermedge.fleet.update import MAX_COUNT, Update
 from dermedge.learning.examples import Examples, balanced_accuracy

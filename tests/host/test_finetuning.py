@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dermedge import Classifier
-from dermedge.bundle import Bundle, Manifest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import Manifest
 from dermedge.inference.onnx_engine import OnnxEngine
 from dermedge_host import data, trunks
 from dermedge_host.errors import WeightsError

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from dermedge import names, sheets
 from dermedge.arrays import Array
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.errors import ImageError, LabelError
 from dermedge.files import write_atomically
 from dermedge.inference.classifier import in_parallel

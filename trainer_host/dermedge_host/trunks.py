@@ -97,7 +97,7 @@ def steps(model: Any, taps: Sequence[str]) -> list[Step]:
 def make_member(model: Any, depth: str, size: int, heat: bool = False, flips: Sequence[int] = ()) -> Member:
     """Its self-test vector comes from torch, so an engine that reproduces it also proves the export."""
     pixels, taps = draw_lesion("dotted", np.random.default_rng(0), size), model.trunk.depths[depth]
-    views = [pixels, np.flip(pixels, flips)] if flips else [pixels]
+    views = [pixels, np.flip(pixels, tuple(flips))] if flips else [pixels]
     features = np.mean([np.concatenate([*reference_features(model, taps, own).values()]) for own in views], axis=0)
     graph, maps = graphs.write(layers(model, taps), size, flips)
     return Member(depth, graph, pixels, features, maps if heat else b"")

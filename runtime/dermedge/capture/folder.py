@@ -6,7 +6,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.device import Device, Who
 from dermedge.errors import ImageError
 from dermedge.inference import images

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from dermedge import archives
-from dermedge.bundle import Manifest, digest
+from dermedge.bundle.manifest import Manifest, digest
 from dermedge.errors import BundleError
 from dermedge.files import write_atomically
 from dermedge.fleet.messages import MAX_PAYLOAD_BYTES, Release

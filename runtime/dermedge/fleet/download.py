@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from dermedge.bundle import Manifest, digest
+from dermedge.bundle.manifest import Manifest, digest
 from dermedge.errors import BundleError
 from dermedge.fleet.messages import CHUNK_BYTES, MAX_FETCH_CHUNKS, Chunk, Fetch, Parts
 from dermedge.store.database import Database

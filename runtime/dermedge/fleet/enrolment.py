@@ -79,7 +79,7 @@ class Enrolment(msgspec.Struct, kw_only=True):
         files = self._write(folder)
         hand_over(folder, config.state)
         plain = {"broker": self.broker, "name": self.fleet, "host_key": self.host_key, "device": self.device}
-        values = {**plain, "username": self.username, **dict.fromkeys(_FILES), **files}
+        values = {**plain, "username": self.username, **{str(key): files.get(key) for key in _FILES}}
         edit(path, {f"fleet.{key}": value for key, value in values.items()})
         same = config.fleet and (config.fleet.name, config.fleet.device) == (self.fleet, self.device)
         if same and kept and kept.parent.parent == path.parent and kept.parent.match("enrolment-*"):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from dermedge import names
-from dermedge.bundle import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES, Digest
+from dermedge.bundle.manifest import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES, Digest
 from dermedge.errors import MessageError
 from dermedge.refusals import brief
 

@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.errors import MessageError
 from dermedge.fleet.messages import CHUNK_BYTES, Piece
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import Blueprint, request
 
-from dermedge.bundle import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES
+from dermedge.bundle.manifest import MAX_BUNDLE_BYTES, MAX_MANIFEST_BYTES
 from dermedge.errors import ConfigError
 
 if TYPE_CHECKING:

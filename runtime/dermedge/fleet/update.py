@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from dermedge import names
 from dermedge.arrays import Array
-from dermedge.bundle import Digest
+from dermedge.bundle.manifest import Digest
 from dermedge.errors import LabelError, MessageError
 from dermedge.fleet import messages
 from dermedge.fleet.config import WeightBits, WeightShare

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from dermedge import names
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.errors import LabelError, UnknownCaseError
 from dermedge.inference.classifier import Verdict
 from dermedge.learning.groups import is_held_back

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dermedge.bundle import Bundle, Manifest, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import Manifest, digest
 from dermedge.errors import BundleError, DamagedError, DiskFullError, StoreError
 from dermedge.problems import Problems
 from dermedge.store.reserve import Reserve

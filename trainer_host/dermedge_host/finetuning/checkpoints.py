@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.files import write_atomically
 from dermedge_host.errors import WeightsError
 from dermedge_host.finetuning.team import Team

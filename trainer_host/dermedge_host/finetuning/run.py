@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dermedge.arrays import Array
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.inference.embedder import prepare
 from dermedge_host import data, trunks
 from dermedge_host.errors import DataError

@@ -17,11 +17,11 @@ from msgspec import Meta
 from dermedge import names
 from dermedge.arrays import Array
 from dermedge.bundle import Bundle
+from dermedge.bundle.narrowing import HeadBits, rounded
 from dermedge.fleet.update import Update
 from dermedge.learning.fitting import PENALTY, Points, fit
 from dermedge.learning.head import Head
 from dermedge.learning.sharing import FLEET_PENALTY
-from dermedge.narrowing import HeadBits, rounded
 from dermedge.settings import Section
 from dermedge_host.fleet.influence import Claim, Limits
 

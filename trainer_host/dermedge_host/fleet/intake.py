@@ -2,7 +2,7 @@
 
 import json
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.errors import MessageError
 from dermedge.fleet.messages import Status
 from dermedge.fleet.signing import Signer

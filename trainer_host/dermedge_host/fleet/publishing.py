@@ -8,7 +8,8 @@ import numpy as np
 
 from dermedge import names
 from dermedge.arrays import Array
-from dermedge.bundle import Bundle, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import digest
 from dermedge.fleet import carrying
 from dermedge.fleet.messages import Release
 from dermedge.inference.embedder import Embedder

@@ -12,7 +12,8 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dermedge import names
-from dermedge.bundle import Bundle, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import digest
 from dermedge.fleet.messages import Release
 from dermedge.fleet.update import Update
 from dermedge.learning.examples import Examples

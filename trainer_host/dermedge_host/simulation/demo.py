@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from dermedge import Classifier
-from dermedge.bundle import Bundle, digest
+from dermedge.bundle import Bundle
+from dermedge.bundle.manifest import digest
 from dermedge.capture.synthetic import PATTERNS, draw_lesion
 from dermedge.inference.images import encode, read_file
 from dermedge.tables import table

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from dermedge.bundle import digest
+from dermedge.bundle.manifest import digest
 from dermedge.files import locked, write_atomically
 
 log = logging.getLogger(__name__)
