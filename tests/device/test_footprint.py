@@ -37,10 +37,10 @@ def test_fp32_is_unloaded_while_int8_serves_and_returns_when_that_fails(bundle, 
     monkeypatch.setattr(onnx_engine, "_load", lambda *args: sessions.add(own := load(*args)) or own)
     member = bundle.members[0]
     serving = embedder.Embedder.load([replace(member, int8=member.graph)], int8=True)
-    expected = serving.embed(frame())
+    expected = serving.features(inputs := serving.prepare(frame()))
     assert (serving.engine.name, len(sessions)) == ("onnxruntime int8", 1)
     monkeypatch.setattr(serving.engine, "run", lambda inputs: [expected * np.nan])
-    assert np.array_equal(serving.embed(frame()), expected)
+    assert np.array_equal(serving.features(inputs), expected)
     assert serving.engine.name == "onnxruntime"
 
 
