@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from dermedge import Classifier
@@ -71,6 +72,16 @@ def test_a_device_answers_in_int8_and_learns_from_fp32_alone(gated, make_daemon,
     restarted.learner.learn()
     assert [case.number for case in restarted.device.labelled(restarted.device.model)] == numbers
     assert (restarted.device.cases.features(numbers, gated) == exact).all()
+
+
+def test_no_pair_of_products_overflows_16_bits(graphs):
+    graph = onnx.load_from_string(graphs[0]).graph
+    constants = {own.name: onnx.numpy_helper.to_array(own) for own in graph.initializer}
+    kernels = [constants[node.input[3]].astype(int) for node in graph.node if node.op_type == "QLinearConv"]
+    pointwise = [own for own in kernels if own.shape[-1] == 1]
+    assert 2 * 255 * np.abs(kernels[0]).max() < 2**15
+    assert 255 * max(np.abs(own[:, ::2] + own[:, 1::2]).max() for own in pointwise) < 2**15
+    assert min(np.abs(own).max() for own in pointwise) > 100
 
 
 def test_fp32_serves_where_int8_is_wrong(bundle, graphs, monkeypatch, caplog):

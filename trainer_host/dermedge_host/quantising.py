@@ -18,10 +18,11 @@ from torch.nn import functional
 from dermedge.arrays import Array
 from dermedge_host.graphs import MEAN, Graph, Layer, geometry, window
 
-HEADROOM = 1.25  # beyond the range that the calibration images reach
+HEADROOM = 1.1  # beyond the range that the calibration images reach
 MIN_RANGE = 0.1  # of the layer's widest, for a channel that they hardly stir
-# x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights would overflow. Depthwise kernels do not.
-DENSE_LEVELS, DEPTHWISE_LEVELS = 63, 127
+LEVELS = 127
+# x86 without VNNI adds the products of input channels 2n and 2n + 1 in 16 bits, which limits their weights' sum.
+PAIR_LEVELS = 128
 DAMPING = 0.01
 
 
@@ -89,11 +90,9 @@ def _layer(graph: Graph, layer: Layer, flows: Sequence[_Flow], low: Tensor, high
     inputs = source.codes - source.zero
     kernel = torch.tensor(layer.kernel).float()
     kernel = kernel * (source.step[:, None, None, None] if layer.groups > 1 else _wide(source.step))
-    levels = DEPTHWISE_LEVELS if layer.groups > 1 else DENSE_LEVELS
-    # The floor keeps the bias of a dead channel within 32 bits.
-    scale = torch.maximum(kernel.abs().amax((1, 2, 3)) / levels, 1e-5 * step)
+    scale = torch.maximum(_finest_scale(layer, kernel), 1e-5 * step)  # keeps a dead channel's bias within 32 bits
     kernel = kernel / scale[:, None, None, None]
-    whole = kernel.round() if layer.groups > 1 else _rounded(layer, kernel, inputs, levels)
+    whole = kernel.round() if layer.groups > 1 else _rounded(layer, kernel, inputs)
     sums = _convolve(layer, inputs, whole)
     wanted = exact if layer.skip else exact - _wide(origin)
     active = ((exact > 0) & (exact < layer.ceiling)).float() + 1e-3 if layer.ceiling else torch.ones_like(exact)
@@ -115,15 +114,28 @@ def _layer(graph: Graph, layer: Layer, flows: Sequence[_Flow], low: Tensor, high
     return _Flow(name, exact.clamp(0, layer.ceiling) if layer.ceiling else exact, codes, zero, step, origin)
 
 
-def _rounded(layer: Layer, kernel: Tensor, inputs: Tensor, levels: int) -> Tensor:
+def _levels(layer: Layer) -> int:
+    """In a dense kernel of several pixels, any two weights may meet. Depthwise kernels add no pairs."""
+    return PAIR_LEVELS // 2 if layer.groups == 1 and layer.padding else LEVELS
+
+
+def _finest_scale(layer: Layer, kernel: Tensor) -> Tensor:
+    scale = kernel.abs().amax((1, 2, 3)) / _levels(layer)
+    if layer.padding:
+        return scale
+    return torch.maximum(scale, (kernel[:, ::2] + kernel[:, 1::2]).abs().amax((1, 2, 3)) / PAIR_LEVELS)
+
+
+def _rounded(layer: Layer, kernel: Tensor, inputs: Tensor) -> Tensor:
     """Whole numbers that give nearly the kernel's outputs on these inputs (the GPTQ method)."""
     patches = functional.unfold(inputs, kernel.shape[-1], padding=layer.padding, stride=max(2, inputs.shape[-1] // 12))
     covariance = torch.cov(patches.transpose(0, 1).flatten(1)).double()
     covariance += (DAMPING * covariance.diag().mean() + 1e-6) * torch.eye(len(covariance))
     factor = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True).numpy()
-    columns = kernel.flatten(1).T.double().numpy().copy()
+    columns, levels = kernel.flatten(1).T.double().numpy().copy(), _levels(layer)
     for number, row in enumerate(factor):
-        whole = np.rint(columns[number]).clip(-levels, levels)
+        partner = columns[number - 1] if number % 2 else 0
+        whole = np.rint(columns[number]).clip(-PAIR_LEVELS - partner, PAIR_LEVELS - partner).clip(-levels, levels)
         columns[number + 1 :] -= np.outer(row[number + 1 :] / row[number], columns[number] - whole)
         columns[number] = whole
     return torch.tensor(columns.T).float().reshape(kernel.shape)

@@ -29,7 +29,7 @@ VIEWS_A_CLASS = 1500  # small classes get up to 8 turned and mirrored views of e
 
 # A fine-tuned trunk knows its training images by heart along the faint directions, which whitening would magnify.
 TUNED_SHRINKAGE = 0.95
-CALIBRATION_IMAGES = 64  # for INT8
+CALIBRATION_PIXELS = 64 * 224**2  # for INT8, of each member; their activations are in memory together
 
 
 @dataclass(frozen=True)
@@ -129,12 +129,13 @@ def _inputs(embedder: Embedder, samples: Sequence[data.Sample], doing: str) -> l
 
 def _quantised(embedder: Embedder, chosen: Sequence[_Choice], part: _Part) -> list[bytes]:
     chances = 1 / np.bincount(part.labels)[part.labels]
-    count = min(CALIBRATION_IMAGES, len(chances))
+    counts = [CALIBRATION_PIXELS // own.size**2 for own in chosen]
+    count = min(max(counts), len(chances))
     rows = np.random.default_rng(0).choice(len(chances), count, replace=False, p=chances / chances.sum())
     inputs = _inputs(embedder, [part.samples[row] for row in rows], "Calibrating INT8")
     return [
-        quantising.quantise(trunks.layers(model, model.trunk.depths[name]), np.array(images), flips)
-        for (model, name, _, flips), images in zip(chosen, zip(*inputs, strict=True), strict=True)
+        quantising.quantise(trunks.layers(model, model.trunk.depths[name]), np.array(images[:most]), flips)
+        for (model, name, _, flips), images, most in zip(chosen, zip(*inputs, strict=True), counts, strict=True)
     ]
 
 
