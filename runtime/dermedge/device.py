@@ -28,7 +28,7 @@ from dermedge.store.features import Labelled
 from dermedge.store.groups import GroupStore
 from dermedge.store.outbox import Outbox
 from dermedge.store.search import Search
-from dermedge.vocabulary import full_names
+from dermedge.vocabulary import by_full_name
 
 __all__ = ["Device", "Who"]
 
@@ -138,7 +138,7 @@ class Device(Serving):
     def _changed(self, old: Case, case: Case) -> Case:
         if _taught(case) != _taught(old):
             self.on_label(old.label is not None)
-        if old.hidden and not case.hidden:
+        if old.hidden and not case.hidden and not old.blind_label:  # else it was shown before an undo
             self.on_verdict(case)
         self.changes.note()
         return case
@@ -194,13 +194,15 @@ class Device(Serving):
         return {case.number: classes[at] for case, at in zip(cases, names.positions(labels, classes), strict=True)}
 
     def examples(self, model: Model, cases: Sequence[Labelled]) -> Examples:
-        numbers = [case.number for case in cases]
-        features = self.cases.features(
-            numbers, model.bundle, np.float16
-        )  # as stored: a full memory is 35 MB in float32
-        return Examples(
-            features, [model.bundle.head.resolve(case.label) for case in cases], self.cases.subjects(numbers)
-        )
+        """With features in float16, as stored: a full memory would take 35 MB in float32."""
+        numbers, labels = [case.number for case in cases], [model.bundle.head.resolve(case.label) for case in cases]
+        return Examples(self.cases.features(numbers, model.bundle, np.float16), labels, self.cases.subjects(numbers))
+
+    def spellings(self, typed: str) -> list[str]:
+        """The stored labels that stand for the class which this text means."""
+        resolve, stored = self.require_model().head.resolve, list(filter(None, self.cases.label_counts()))
+        meant = resolve(typed) if names.among(typed, stored) else self.class_name(typed, new_class=False)
+        return [label for label in stored if names.among(resolve(label), [meant])]
 
     def class_name(self, typed: str, new_class: bool) -> str:
         typed = names.checked(typed)
@@ -208,15 +210,14 @@ class Device(Serving):
         for position in names.positions(map(self.require_model().head.resolve, (typed, meant)), known):
             if position >= 0:
                 return known[position]
-        for name, full in full_names(known, self.config.full_names).items():
-            if names.among(meant, [full]):
-                return name
+        if name := by_full_name(meant, known, self.config.full_names):
+            return name
         if meant != typed:
             raise LabelError(f"[aliases] takes {typed!r} to {meant!r}, which is no class ({', '.join(sorted(known))})")
         if not new_class:
             raise LabelError(
                 f"{typed!r} is not a class ({', '.join(sorted(known))}); to add it, and to let its name go to the host,"
-                " repeat with --new-class"
+                " label one case with it as a new class (`dermedge label --new-class`)"
             )
         if len(known) >= names.MAX_CLASSES:
             raise LabelError(f"there are already {names.MAX_CLASSES} classes, the most allowed")

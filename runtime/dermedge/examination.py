@@ -39,10 +39,10 @@ class Examination:
         return self._named if number == self._named.examination else Subject(number)
 
     def name(self, who: Who) -> None:
-        """Say whom the next captures are of. To change a patient's reference is to begin another examination."""
-        patient = reference(who.patient)
-        lesion = reference(who.lesion)
-        self._named = Subject(self._enter(patient, who.next_patient or self._is_other(patient)), patient, lesion)
+        """Say whom the next captures are of. Another patient's reference begins another examination."""
+        patient, lesion = reference(who.patient), reference(who.lesion)
+        fresh = who.next_patient or (self._is_other(patient) and not self._is_being_typed(patient))
+        self._named = Subject(self._enter(patient, fresh), patient, lesion)
 
     def admit(self, who: Who) -> Subject:
         """The subject of a capture. What `who` leaves open is as it was named."""
@@ -58,12 +58,21 @@ class Examination:
     def _enter(self, patient: str | None, fresh: bool) -> int:
         """The examination that a capture belongs to: the open one, unless something says that the patient changed."""
         db, number = self._db, self._open()
-        recent = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100"
-        named = [name for own, name in db.query(recent) if name and own == number]
+        named = self._captured()
         if fresh or not number or (patient and named and not names.among(patient, named)):
             number = db.increment("examination")
         db.set(captured_at=time.time())
         return number
+
+    def _captured(self) -> list[str]:
+        """The patient references of the open examination's cases."""
+        recent, number = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100", self._open()
+        return [name for own, name in self._db.query(recent) if name and own == number]
+
+    def _is_being_typed(self, patient: str | None) -> bool:
+        """Whether it only lengthens or shortens a reference that no capture has taken."""
+        shorter, longer = sorted((names.identity(own or "") for own in (patient, self.subject.patient)), key=len)
+        return longer.startswith(shorter) and not self._captured()
 
     def _is_other(self, patient: str | None) -> bool:
         named = self.subject.patient

@@ -196,7 +196,9 @@ class Learner:
             self.outcome = f"tuned on {len(lesson.examples.labels)} cases, checked on {len(held_back.labels)} held back"
         elif newest > learned_to:
             self.outcome = "kept the serving head: a tuned one was worse on held-back cases or on the old classes"
-        log.info("%s", self.outcome or "nothing new to learn")
+        else:
+            self.outcome = self.outcome or "nothing new to learn"
+        log.info("%s", self.outcome)
         return model.with_head(better or current, newest if better else learned_to, reach), retractions
 
     def _embed_missing(self, model: Model) -> None:

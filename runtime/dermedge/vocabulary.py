@@ -26,3 +26,7 @@ def full_names(classes: Iterable[str], own: Mapping[str, str]) -> dict[str, str]
     """For each class, the name that `own` gives it, else that of its code, else itself."""
     known = _CODES | names.by_identity(own)
     return {name: names.resolve(name, known) for name in classes}
+
+
+def by_full_name(typed: str, classes: Iterable[str], own: Mapping[str, str]) -> str | None:
+    return next((name for name, full in full_names(classes, own).items() if names.among(typed, [full])), None)

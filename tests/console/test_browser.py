@@ -50,7 +50,7 @@ def test_capture_label_undo_and_a_new_class_by_touch_and_by_keyboard(console):
     page.keyboard.press("Space")
     expect(page.get_by_text("Case 2", exact=True)).to_be_visible()
     page.keyboard.press("h")
-    page.keyboard.press("2")
+    page.keyboard.press("1")
     expect(page.get_by_text("✓ dotted", exact=True)).to_be_visible()
     page.keyboard.press("n")
     expect(page.get_by_role("heading", name="Ready")).to_be_visible()
@@ -155,3 +155,16 @@ def test_the_queue_moves_on_with_one_tap_and_proposals_are_merged_and_named(cons
     button(page, "Add and label").tap()
     expect(page.get_by_text("No proposals")).to_be_visible()
     assert labels(daemon) == [None] + ["not skin"] * 19
+
+
+def test_a_pedal_s_capture_takes_the_references_on_the_screen_though_no_field_was_left(console):
+    daemon, page = console("--source", "sim:")
+    patient, lesion = (page.get_by_label(name, exact=True) for name in ("Patient", "Lesion"))
+    lesion.press_sequentially("left arm")
+    for name in ("ALICE", "BOB"):
+        patient.select_text()
+        patient.press_sequentially(name)
+        eventually(lambda own=name: page.request.get(f"{page.url}v1/examination").json()["patient"] == own)
+        expect(page.get_by_text(f"Case {daemon.client.capture()['number']}", exact=True)).to_be_visible()
+    facts = [[case[key] for key in ("examination", "patient", "lesion")] for case in daemon.client.cases()]
+    assert facts == [[2, "BOB", None], [1, "ALICE", "left arm"]]

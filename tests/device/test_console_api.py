@@ -228,3 +228,34 @@ def test_the_commands_import_pathology_undo_and_export(start_daemon, bundle_file
     (sheet,) = (tmp_path / "out").glob("*.csv")
     assert "ringed" in sheet.read_text()
     assert "Mustermann" not in sheet.read_text()
+
+
+def test_a_reference_typed_letter_by_letter_stays_in_its_examination_until_a_capture_takes_it(serve):
+    _, http = serve()
+
+    def typed(*texts):
+        return [http.put("/v1/examination", json={"patient": text}).json["number"] for text in texts]
+
+    add(http)
+    assert typed("P", "P1", "P12", "P1") == [1] * 4
+    add(http)
+    assert typed("P12", "P123", "Q") == [2, 2, 3]
+
+
+def test_blind_mode_hides_a_verdict_again_when_its_label_is_undone(serve):
+    daemon, http = serve(study=StudyConfig(blind=True))
+    daemon.device.on_verdict = (told := []).append
+    add(http)
+    label(http, 1, "even")
+    assert http.post("/v1/cases/1/undo").json["verdict"]["status"] == "hidden"
+    again = label(http, 1, "dotted").json
+    assert (again["verdict"]["label"], again["blind_label"], len(told)) == ("ringed", "even", 1)
+
+
+def test_a_class_is_found_by_any_spelling_and_an_added_one_moves_no_button(serve):
+    _, http = serve(full_names={"even": "Even pigment"})
+    for name in ("even", "aardvark"):
+        label(http, add(http)["number"], name, new_class=True)
+    assert [numbers(http, label=name) for name in ("EVEN", "even pigment", "Aardvark", "ringed")] == [[1], [1], [2], []]
+    assert "is not a class" in http.get("/v1/cases?label=evn").json["error"]
+    assert [own["name"] for own in http.get("/v1/classes").json] == [*sorted(CLASSES), "aardvark"]

@@ -128,7 +128,7 @@ def proposals(args: Args) -> None:
 def name(args: Args) -> None:
     """label the cases of one or more proposals at once"""
     answer = _client(args).name(args.proposals, args.label, new_class=args.new_class, left_out=args.left_out)
-    print_json(answer) if args.json else print(f"labelled {len(answer['labelled'])} cases")
+    print_json(answer) if args.json else print(f"labelled {len(answer['labelled'])} cases that had no person's label")
 
 
 def dismiss(args: Args) -> None:

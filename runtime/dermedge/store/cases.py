@@ -132,7 +132,7 @@ class CaseStore(FeatureStore):
                 if not provisional:
                     self._remember(case)
             if case.hidden and label:
-                sql = "UPDATE cases SET blind_label = CASE WHEN unseen THEN ? END, hidden = 0, unseen = 0"
+                sql = "UPDATE cases SET blind_label = CASE WHEN unseen THEN ? ELSE blind_label END, unseen = 0"
                 self._db.query(f"{sql} WHERE number = ?", label if basis == "opinion" else None, number)
             return self.get(number)
 
@@ -142,7 +142,7 @@ class CaseStore(FeatureStore):
         return [FormerLabel(*row) for row in self._db.query(sql, self.get(number).number)]
 
     def undo(self, number: int) -> Case:
-        """Put back what the last label replaced. A verdict that has been shown stays shown."""
+        """Put back what the last label replaced."""
         with self._db.transaction():
             case, history = self.get(number), self.history(number)
             if not history:
@@ -191,6 +191,7 @@ class CaseStore(FeatureStore):
             self._set(
                 case.number,
                 label=label,
+                hidden=not label and self._db.get("blind", 0),
                 label_order=self._db.increment("labels"),
                 provisional=provisional,
                 corrected=bool(label and guess and names.identity(label) != names.identity(guess)),

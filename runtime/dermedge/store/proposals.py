@@ -18,6 +18,7 @@ class Proposal(msgspec.Struct):
     known_as: str | None
     provisional_label: str | None
     cases: list[int]  # the most typical first
+    labelled: list[int]  # those of them that have a person's label, which stands
 
 
 class ProposalStore:
@@ -54,10 +55,11 @@ class ProposalStore:
     def get(self, number: int) -> Proposal:
         sql = "SELECT known_as, provisional_label FROM proposals WHERE number = ?"
         for known_as, provisional in self._db.query(sql, number if abs(number) < 2**63 else 0):
-            shown = "SELECT number FROM cases WHERE proposal = ? AND NOT hidden ORDER BY typicality DESC"
-            cases = self._db.query(shown, number)
+            shown = """SELECT number, label NOTNULL AND NOT provisional FROM cases
+                       WHERE proposal = ? AND NOT hidden ORDER BY typicality DESC"""
+            cases = dict(self._db.query(shown, number))
             kind = "known class, changed look" if known_as else "likely new class"
-            return Proposal(number, kind, known_as, provisional, [case for (case,) in cases])
+            return Proposal(number, kind, known_as, provisional, list(cases), [case for case in cases if cases[case]])
         raise LabelError(f"there is no open proposal {number}; `dermedge proposals` lists the current ones")
 
     def mark_provisional(self, number: int, label: str) -> None:

@@ -1,5 +1,6 @@
 """Finding and counting cases, quickly however many there are. No filter tells anything of a hidden verdict."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -50,16 +51,16 @@ class Search:
     def __init__(self, db: Database, cases: CaseStore) -> None:
         self._db, self._cases = db, cases
 
-    def find(self, wanted: Filter) -> list[Case]:
-        """Newest first."""
+    def find(self, wanted: Filter, spellings: Sequence[str] = ()) -> list[Case]:
+        """Newest first. `spellings` are the stored labels that count as the wanted one."""
         clauses = ["number < ?", *([_ONLY[wanted.only]] if wanted.only else [])]
         values: list[object] = [wanted.before]
         if wanted.examination:
             clauses.append("examination = ?")
             values.append(wanted.examination)
         if wanted.label:
-            clauses.append("label = ?")
-            values.append(wanted.label)
+            clauses.append(f"label IN ({', '.join('?' * len(spellings))})")
+            values += spellings
         if text := names.tidy(wanted.search or ""):
             rough, exact = _patterns(text)
             either = [f"{column} LIKE ? AND {column} GLOB ?" for column in _SEARCHED]

@@ -48,7 +48,7 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
             if wanted.search or wanted.label or wanted.examination:
                 abort(400, f"the {wanted.only} list is a ranking, which cannot be searched or filtered")
             return json(rank(wanted.limit))
-        return json(device.search.find(wanted))
+        return json(device.search.find(wanted, device.spellings(wanted.label) if wanted.label else ()))
 
     @app.get("/v1/cases/<int:number>")
     def case(number: int) -> Response:

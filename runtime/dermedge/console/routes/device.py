@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from flask import Flask, Response, abort
 
-from dermedge import study
+from dermedge import names, study
 from dermedge.console.wire import json
 from dermedge.fleet.update import Update
 from dermedge.vocabulary import full_names
@@ -39,8 +39,8 @@ def add_to(app: Flask, daemon: "Daemon") -> None:
 
     @app.get("/v1/classes")
     def classes() -> Response:
-        # In an order that no label or verdict changes, so that buttons stay where they are.
-        known = sorted(device.class_names(), key=str.casefold)
+        # Added classes come last, so that the buttons and keys of the others stay where they are.
+        known = names.distinct([*device.require_model().bundle.head.classes, *sorted(device.class_names())])
         return json(
             [{"name": name, "full_name": full} for name, full in full_names(known, daemon.config.full_names).items()]
         )

@@ -38,8 +38,10 @@ export function newClassForm(choose) {
   ];
 }
 
-export function undo(number) {
-  return call("POST", `cases/${number}/undo`);
+export async function undo(number) {
+  const found = await call("POST", `cases/${number}/undo`);
+  await refresh(); // a class may have gone with its only label
+  return found;
 }
 
 /** `changed` is given the case after each change. */

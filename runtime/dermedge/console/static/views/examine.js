@@ -12,24 +12,30 @@ import { count, sentence } from "../words.js";
 export default async function examine(signal) {
   const panel = new Panel((found) => panel.shown?.number === found.number && panel.show(found));
   const strip = el("div.strip", { role: "group", "aria-label": "This examination" });
-  const onchange = () => name({ patient: patient.value, lesion: lesion.value });
+  // With each letter, since a pedal may capture before the field is left.
+  const oninput = () => name({ patient: patient.value, lesion: lesion.value });
   const onkeydown = (event) => event.key === "Enter" && event.target.blur();
-  const lesion = input({ placeholder: "optional", onchange, onkeydown });
+  const lesion = input({ placeholder: "optional", oninput, onkeydown });
+  let named = false; // whether the patient's field had a reference that no key has changed yet
   const patient = input({
     placeholder: "optional",
     onkeydown,
-    onchange: () => {
-      if (state.examination.patient) lesion.value = ""; // it was the other patient's
-      return onchange();
+    onfocus: () => (named = Boolean(patient.value)),
+    oninput: () => {
+      if (named || state.examination.cases.some((own) => own.patient)) lesion.value = ""; // it was the other patient's
+      named = false;
+      return oninput();
     },
   });
   let naming = Promise.resolve();
+  let unanswered = 0; // namings
   let busy = false;
   let newest = 0; // a case that is newer takes over the panel
 
   function name(body) {
-    const before = naming.catch(() => {});
-    naming = before.then(async () => takeExamination(await call("PUT", "examination", { body })));
+    const send = () => call("PUT", "examination", { body }).finally(() => unanswered--);
+    unanswered++;
+    naming = naming.catch(() => {}).then(send).then(takeExamination);
     return naming;
   }
 
@@ -45,7 +51,8 @@ export default async function examine(signal) {
   function update() {
     const { examination } = state;
     for (const [control, value] of [[patient, examination.patient], [lesion, examination.lesion]]) {
-      if (document.activeElement !== control) control.value = value ?? "";
+      const typing = unanswered || control.value.normalize("NFKC").trim().replace(/\s+/g, " ") === (value ?? "");
+      if (!typing) control.value = value ?? "";
     }
     const [latest] = examination.cases;
     const current = examination.cases.find((own) => own.number === panel.shown?.number);

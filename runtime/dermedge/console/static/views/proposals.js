@@ -32,7 +32,7 @@ export default async function proposals(signal) {
   }
 
   async function name(group) {
-    const cases = group.flatMap((own) => own.cases);
+    const cases = group.flatMap((own) => own.cases.filter((number) => !own.labelled.includes(number)));
     const left_out = cases.filter((number) => leftOut.has(number));
     const content = (answer) => [el("div.classes", {}, classButtons(answer)), newClassForm(answer)];
     const choice = await ask(`Label ${count(cases.length - left_out.length, "case")} as`, content);
@@ -49,7 +49,8 @@ export default async function proposals(signal) {
     await reload();
   }
 
-  function member(number) {
+  function member(number, { labelled }) {
+    if (labelled.includes(number)) return el("a", { href: `#case/${number}` }, thumbnail(number), el("b", {}, "✓ Labelled"));
     const onclick = () => {
       leftOut.delete(number) || leftOut.add(number);
       node.ariaPressed = leftOut.has(number);
@@ -64,7 +65,8 @@ export default async function proposals(signal) {
       event.target.checked ? chosen.add(own) : chosen.delete(own);
       merge.disabled = chosen.size < 2;
     };
-    const more = button(`+${own.cases.length - FIRST}`, () => more.replaceWith(...own.cases.slice(FIRST).map(member)), { title: "Show the rest" });
+    const members = own.cases.map((number) => member(number, own));
+    const more = button(`+${own.cases.length - FIRST}`, () => more.replaceWith(...members.slice(FIRST)), { title: "Show the rest" });
     const about = [`Proposal ${own.number}`, count(own.cases.length, "case"), own.known_as && fullName(own.known_as), own.provisional_label && `for now “${own.provisional_label}”`];
     return el(
       "section.card",
@@ -77,10 +79,10 @@ export default async function proposals(signal) {
         button("Dismiss", () => dismiss(own)),
         button("Name…", () => name([own]), { class: "primary" }),
       ),
-      el("div.members", {}, own.cases.slice(0, FIRST).map(member), own.cases.length > FIRST && more),
+      el("div.members", {}, members.slice(0, FIRST), own.cases.length > FIRST && more),
     );
   }
 
   show(await get("proposals", {}, signal));
-  return [el("header.bar", {}, el("p.grow.muted", {}, "Tap an image to leave it out of its group."), merge, regroup), list];
+  return [el("header.bar", {}, el("p.grow.muted", {}, "Tap an image to leave it out. Labelled cases keep their labels."), merge, regroup), list];
 }

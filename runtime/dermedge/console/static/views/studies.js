@@ -2,13 +2,13 @@
 
 import { call, get, request } from "../api.js";
 import { report, toast } from "../dialogs.js";
-import { button, card, el, facts, field, filePicker, input } from "../dom.js";
+import { button, card, el, facts, field, filePicker, fill, input } from "../dom.js";
 import { agreementTable } from "../parts/agreement.js";
 import { state } from "../state.js";
 import { BASES, count, release } from "../words.js";
 
 export default async function studies(signal) {
-  const { releases, bases } = await get("agreement", {}, signal);
+  const [byBasis, byRelease] = [el("div"), el("div")];
   const { blind, frozen } = state.status.study;
   const labeller = input({ value: state.examination.labeller, placeholder: "nobody named" });
 
@@ -18,6 +18,13 @@ export default async function studies(signal) {
     toast("Saved.");
   }
 
+  async function showAgreement() {
+    const { releases, bases } = await get("agreement", {}, signal);
+    fill(byBasis, agreementTable("Basis", bases, (row) => BASES[row.basis] ?? "Not recorded"));
+    fill(byRelease, agreementTable("Verdict by", releases.slice(-12).reverse(), (row) => release(row.release)));
+  }
+
+  await showAgreement();
   return el(
     "div.cards",
     {},
@@ -37,15 +44,15 @@ export default async function studies(signal) {
     card(
       "Pathology results",
       el("p.muted", {}, "A CSV with a label column, and either case, or patient and lesion. Results outrank opinions."),
-      el("div.bar", {}, filePicker("Import a CSV", { accept: ".csv,.tsv,.txt" }, importResults)),
+      el("div.bar", {}, filePicker("Import a CSV", { accept: ".csv,.tsv,.txt" }, (files) => importResults(files).then(showAgreement))),
     ),
     card(
       "Export",
       el("p.muted", {}, "References become pseudonyms. Times, labellers and notes are left out."),
       el("div.bar", {}, button("Images and CSV", () => download(false)), button("DICOM", () => download(true))),
     ),
-    card("Agreement by basis", agreementTable("Basis", bases, (row) => BASES[row.basis] ?? "Not recorded")),
-    card("Agreement by release", agreementTable("Verdict by", releases.slice(-12).reverse(), (row) => release(row.release))),
+    card("Agreement by basis", byBasis),
+    card("Agreement by release", byRelease),
   );
 }
 
