@@ -209,3 +209,15 @@ def test_really_full_disk_refuses_captures_and_still_takes_labels_and_erasures(t
     script = [sys.executable, "-c", ON_A_FULL_DISK, disk, bundle_file, tmp_path / "image"]
     result = subprocess.run([*inside, *script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_restored_device_gives_no_number_out_again(make_daemon, tmp_path):
+    device, file = make_daemon().device, tmp_path / "monday.backup"
+    device.capture(jpeg(), Who())
+    command(setup.backup, file, tmp_path / "device")
+    made = [device.capture(jpeg(), Who(next_patient=True))]
+    for name in ("device", "device", "new card"):
+        device.db.close()
+        command(setup.restore, file, tmp_path / name)
+        made.append((device := make_daemon(name).device).capture(jpeg(), Who()))
+    assert [case.number for case in made] == [case.examination for case in made] == [2, 100_001, 200_001, 100_001]

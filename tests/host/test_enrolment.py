@@ -13,6 +13,7 @@ from subprocess import check_call
 
 import pytest
 from cryptography import x509
+from msgspec.structs import replace
 
 from dermedge import certificates, cli
 from dermedge.config import Config
@@ -20,12 +21,14 @@ from dermedge.doctor import checks
 from dermedge.fleet.config import BrokerConfig
 from dermedge.fleet.link import CONNECTED, Link
 from dermedge.fleet.messages import MAX_MESSAGE_BYTES, Topics
+from dermedge.fleet.signing import new_key
 from dermedge.settings import load
 from dermedge_host import cli as host_cli
+from dermedge_host.cli.options import make_room
 from dermedge_host.config import HostConfig
 from dermedge_host.fleet import membership
 from dermedge_host.fleet.state import HostState
-from support import Service, eventually, free_port
+from support import Service, eventually, free_port, write_classes
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 TOPICS = Topics("study")
@@ -232,7 +235,7 @@ def test_enrolled_daemon_gets_its_release_and_no_secret_is_logged_or_readable(si
     assert eventually(lambda: daemon.client.status()["release"]) == 1
     said = host.log + daemon.log + site.broker.log + capsys.readouterr().out + json.dumps(daemon.client.status())
     secrets = [path for path in site.folder.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
-    assert len(secrets) == 8 and {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
+    assert len(secrets) == 9 and {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
     assert not any(path.read_text().splitlines()[1] in said for path in secrets if path != file)
 
 
@@ -328,3 +331,50 @@ def test_what_root_sets_up_belongs_to_the_service(site):
     config = site.init().enrol("north")
     private = [path for path in site.state.rglob("*") if "mosquitto" not in path.parts]
     assert {path.stat().st_uid for path in [*private, config.key_file, config.signing_key_file]} == {4321}
+
+
+def test_restore_keeps_a_key_that_devices_have_moved_on_to(site, tmp_path):
+    assert not site.init().host("backup", file := tmp_path / "host.backup")
+    assert not site.host("rotate")
+    rotated = (key := site.state / "signing-key.pem").read_bytes()
+    assert not site.host("restore", file)
+    assert key.read_bytes() == rotated
+    key.write_bytes(stranger := new_key())
+    assert not site.host("restore", file)
+    assert key.read_bytes() not in (rotated, stranger)
+
+
+def test_monitor_reads_statuses_verdicts_and_the_release_and_nothing_else(site):
+    own, folder = site.init().own, site.state / "authority"
+    configs = [
+        own,
+        site.enrol("north"),
+        replace(own, cert_file=folder / "monitor.crt", key_file=folder / "monitor.key"),
+    ]
+    site.start_broker()
+    host, north, monitor = map(site.connect, configs)
+    for topic in up("north"):
+        north.send(topic, b"from north")
+    north.send(TOPICS.up("north", "verdict"), b"last")
+    assert heard_before(monitor, b"last") == {TOPICS.up("north", "status")}
+    monitor.send(TOPICS.release, b"from the monitor")
+    assert heard(north) == set()
+    host.send(TOPICS.down("north", "chunk"), b"from the host")
+    host.send(TOPICS.release, b"last")
+    assert heard_before(monitor, b"last") == set()
+
+
+def test_no_command_writes_over_a_file_of_another_kind(site, bundle_file, tmp_path):
+    write_classes(images := tmp_path / "images", 2)
+    (precious := tmp_path / "labels.csv").write_text("image,label")
+    assert not site.init().host("publish", bundle_file)
+    errors = [
+        site.host("export", precious),
+        call(host_cli.main, "train", images, "--out", precious),
+        call(host_cli.main, "evaluate", bundle_file, images, "--report", precious),
+    ]
+    assert all("name another file" in error for error in errors) and precious.read_text() == "image,label"
+    for _ in range(2):
+        assert not site.host("export", tmp_path / "release.zip")
+        assert not call(host_cli.main, "evaluate", bundle_file, images, "--report", tmp_path / "report.html")
+    make_room(bundle_file, "bundle", b"manifest.json")

@@ -230,6 +230,7 @@ def test_new_trunks_wait_for_every_class_while_the_old_learn_and_forget(state):
     assert (served(state).trunks, counts(state)) == (new.trunks, {"MEL": 40, "NV": 50, "BKL": 40, "rare": 10})
     assert served(state).head.referred.tolist() == [True, False, False, False]
     assert "other trunks" in state.devices()[1]["problem"]
+    assert state.releases(1)[0]["reason"] == "passed the gate; new trunks"
 
 
 def test_a_class_that_only_the_old_base_had_must_be_retired_by_name(state):

@@ -92,6 +92,7 @@ def restore(args: Args) -> None:
         with closing(open_database(staged)) as db:
             db.set(restored=True)
             private_sums.forfeit(db, config.privacy)
+            backups.skip_numbers(db, config.state / backups.DEVICE.database)
 
     _, config = _settings(args)
     kept = backups.restore(args.file, config.state, backups.DEVICE, mark)

@@ -119,7 +119,7 @@ class FleetClient:
         if download and not download.done and self._fetch.due():
             self.link.send(self._topics.up(self.name, "fetch"), msgspec.json.encode(download.request()))
         if download and self._fetch.unanswered:
-            hint = f"is `dermedge-host serve` running, and does the broker let this device write as {self.name}?"
+            hint = f"is `dermedge-host serve` running, is {self.name} revoked, or does the broker refuse it?"
             self._problems.report("download", f"the host's bundle does not arrive: {hint}")
         else:
             self._problems.clear("download")

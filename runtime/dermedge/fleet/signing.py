@@ -64,7 +64,9 @@ def sign(message: msgspec.Struct, key: Ed25519PrivateKey, successions: Sequence[
 def verify(payload: bytes, kind: type[Message], host_key: str) -> Message:
     """A message from the holder of `host_key`, or of a key that it has handed over to."""
     key = latest_key(payload, host_key)
-    return _open(decode(payload, _Envelope), kind, key, _subject(kind), "fleet.host_key")
+    return _open(
+        decode(payload, _Envelope), kind, key, _subject(kind), "fleet.host_key or, after a `rotate`, the newest key"
+    )
 
 
 def latest_key(payload: bytes, host_key: str) -> str:

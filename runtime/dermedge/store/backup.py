@@ -11,16 +11,17 @@ import time
 import zipfile
 import zlib
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from dermedge.errors import BackupError, DamagedError
 from dermedge.files import hand_over, locked, sync
-from dermedge.store.database import damaged, explained
+from dermedge.store.database import Database, damaged, explained
 
 STEP_PAGES = 32_768  # 128 MB: writers wait while a step is copied, and a write between steps starts the copy again
 MAX_RESTARTS = 20
+NUMBER_GAP = 100_000
 
 
 class Layout(NamedTuple):
@@ -69,6 +70,19 @@ def restore(backup: Path, state: Path, layout: Layout, prepare: Callable[[Path],
                 return _swap(staged, state, layout)
         finally:
             hand_over(state, state)
+
+
+def skip_numbers(db: Database, replaced: Path) -> None:
+    """Number a restored device's cases and examinations past those made since, which may be on a pathology request."""
+    sql = "SELECT seq FROM sqlite_sequence WHERE name = 'cases'"
+    highest = [db.one(sql) or 0, db.get("examination", 0)]
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{replaced.resolve().as_uri()}?mode=ro", uri=True)) as old:
+        highest += old.execute(sql).fetchone() or ()
+    start = (round(max(highest) / NUMBER_GAP) + 1) * NUMBER_GAP
+    with db.transaction():
+        db.query("DELETE FROM sqlite_sequence WHERE name = 'cases'")
+        db.insert("sqlite_sequence", name="cases", seq=start)
+        db.set(examination=start, captured_at=0)
 
 
 def _copy(database: Path, copy: Path) -> None:

@@ -40,9 +40,9 @@ def enrol(args: Args) -> None:
     from dermedge_host.fleet import membership
 
     with host_state(args) as (settings, state):
-        enrolment, out = _prepare(args, settings, state)
         if membership.is_enrolled(state, args.device) and not args.replace:
             raise FleetError(f"{args.device} is enrolled already; `renew` it, or for a new SD card add --replace")
+        enrolment, out = _prepare(args, settings, state)
         reload = _certify(args, settings, enrolment, replace=args.replace)
         enrolment.files["signing_key_file"] = (key := new_key()).decode()
         with state.db.transaction():
@@ -108,7 +108,8 @@ def _prepare(args: Args, settings: "HostConfig", state: "HostState") -> "tuple[E
     check_name(args.device)
     out, fleet, authority = args.out or Path(f"{args.device}.enrolment"), settings.fleet, Authority(state.folder)
     if out.exists() or not os.access(out.parent, os.W_OK):
-        raise ConfigError(f"cannot make {out}: it exists, or its folder is not writable; give another --out")
+        why = "it exists" if out.exists() else "its folder is missing or not writable"
+        raise ConfigError(f"cannot make {out}: {why}; give another --out")
     if bool(args.cert) != bool(args.key) or bool(args.username) != bool(args.password_file):
         raise ConfigError("--cert and --key go together, as do --username and --password-file")
     if authority.exists and (args.cert or args.username):

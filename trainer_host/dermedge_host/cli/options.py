@@ -33,11 +33,23 @@ def host_settings(args: Args) -> HostConfig:
     return load(HostConfig, path if args.config or path.exists() else None, overrides)
 
 
-def check_name(name: str) -> None:
-    from dermedge_host.trust.authority import HOST_NAME
+def make_room(path: Path, kind: str, start: bytes) -> None:
+    """Before the long work. Only a file of the same kind may be replaced; it has `start` among its first bytes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        if not path.is_file():
+            raise ConfigError(f"{path} is a folder or a device; name a file for the {kind}")
+        with path.open("rb") as file:
+            if (found := file.read(64)) and start not in found:
+                raise ConfigError(f"{path} exists, and is no earlier {kind}; name another file")
 
-    if not re.fullmatch(TOPIC_LEVEL, name) or name == HOST_NAME:
+
+def check_name(name: str) -> None:
+    from dermedge_host.trust.authority import HOST_NAME, MONITOR_NAME
+
+    if not re.fullmatch(TOPIC_LEVEL, name) or name in (HOST_NAME, MONITOR_NAME):
         rule = f"up to 64 letters, digits, '_', '.' and '-', starting with a letter or digit, other than {HOST_NAME}"
+        rule += f" and {MONITOR_NAME}"
         raise ConfigError(f"{name!r} is no valid name: use {rule}")
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dermedge.commands import Args, Command, print_json
 from dermedge.tables import cell, table
-from dermedge_host.cli.options import host_state
+from dermedge_host.cli.options import host_state, make_room
 from dermedge_host.errors import DataError, FleetError
 
 if TYPE_CHECKING:
@@ -129,11 +129,10 @@ def export(args: Args) -> None:
     """write the serving release to a signed file, for `dermedge install`"""
     from dermedge_host.fleet import publishing
 
+    make_room(file := args.file, "export", b"release.json")
     with host_state(args) as (settings, state):
-        number = publishing.export(state, settings, args.file).number
-    print_json({"release": number, "file": str(args.file)}) if args.json else print(
-        f"wrote release {number} to {args.file}"
-    )
+        number = publishing.export(state, settings, file).number
+    print_json({"release": number, "file": str(file)}) if args.json else print(f"wrote release {number} to {file}")
 
 
 def audit(args: Args) -> None:
@@ -144,10 +143,12 @@ def audit(args: Args) -> None:
         found = entries(state.db, args.limit)
     if args.json:
         return print_json(found)
-    rows = [
-        (own.pop("at"), own.pop("event"), ", ".join(f"{key}: {value}" for key, value in own.items())) for own in found
-    ]
+    rows = [(own.pop("at"), own.pop("event"), "; ".join(map(_detail, own, own.values()))) for own in found]
     print(table([("time", "event", "detail"), *rows]))
+
+
+def _detail(key: str, value: object) -> str:
+    return f"{key}: {', '.join(map(str, value)) or 'none' if isinstance(value, list) else value}"
 
 
 def _limit(text: str) -> int:

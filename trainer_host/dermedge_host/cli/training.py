@@ -11,7 +11,7 @@ import msgspec
 from dermedge.commands import Args, Command, print_json
 from dermedge.errors import ConfigError
 from dermedge.tables import table
-from dermedge_host.cli.options import DATA
+from dermedge_host.cli.options import DATA, make_room
 
 if TYPE_CHECKING:
     from dermedge.bundle import Bundle
@@ -68,7 +68,7 @@ def evaluate(args: Args) -> None:
     from dermedge_host import data, evaluation, leaks
 
     if args.report:
-        _make_room("--report", args.report)
+        make_room(args.report, "report", b"<!doctype html>")
     classifier, samples = Classifier.load(args.bundle, fast=args.fast, int8=not args.fp32), data.load(args.data)
     leaked = leaks.from_training(args.bundle, samples)
     predictions = evaluation.predict(classifier, samples)
@@ -103,15 +103,8 @@ def demo(args: Args) -> None:
     showing.demo(args.data, args.weights, stay=not args.exit)
 
 
-def _make_room(option: str, path: Path) -> None:
-    """Fail before the long work."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir():
-        raise ConfigError(f"{option}: {path} is a folder; name a file")
-
-
 def _train(args: Args, samples: "Sequence[Sample]") -> "tuple[Bundle, list[Sample]]":
-    _make_room("--out", args.out)
+    make_room(args.out, "bundle", b"manifest.json")
     if min(args.epochs, args.seed) < 0 or args.seed >= 2**63:
         raise ConfigError("--epochs and --seed must be whole numbers from 0 on")
     if not args.epochs and (args.teacher or "TORCHELASTIC_RUN_ID" in os.environ):
@@ -127,16 +120,10 @@ def _train(args: Args, samples: "Sequence[Sample]") -> "tuple[Bundle, list[Sampl
         return training.train(samples, *options)
     checkpoints = args.out.with_name(f"{args.out.name}.checkpoints")
     with team.joined() as own:
-        log.info(
-            "fine-tuning on %s, as process %d of %d, with checkpoints in %s",
-            own.device,
-            own.rank + 1,
-            own.size,
-            checkpoints,
-        )
-        return training.train(
-            samples, *options, run.Recipe(args.epochs, checkpoints, own, args.seed, args.teacher or ())
-        )
+        log.info("fine-tuning on %s, as process %d of %d", own.device, own.rank + 1, own.size)
+        log.info("if it stops, the same command resumes from %s", checkpoints)
+        recipe = run.Recipe(args.epochs, checkpoints, own, args.seed, args.teacher or ())
+        return training.train(samples, *options, recipe)
 
 
 def _save(path: Path, bundle: "Bundle", validation: "Sequence[Sample]", samples: "Sequence[Sample]") -> None:

@@ -12,6 +12,8 @@ from dermedge.fleet import signing
 from dermedge.fleet.messages import Succession
 from dermedge_host.errors import FleetError
 
+FILE = "signing-key.pem"
+
 
 class Keyring(NamedTuple):
     key: Ed25519PrivateKey
@@ -26,7 +28,7 @@ class Keyring(NamedTuple):
 
 
 def load(folder: Path, may_create: bool) -> Keyring:
-    path = folder / "signing-key.pem"
+    path = folder / FILE
     if not path.exists():
         if not may_create:
             raise StoreError(f"{path} is missing, and devices trust no other key: restore it from a backup")
@@ -40,10 +42,17 @@ def load(folder: Path, may_create: bool) -> Keyring:
         raise StoreError(f"{path} is {error}") from None
 
 
+def catch_up(folder: Path, later: Path) -> None:
+    """Take the key in `later` if this one has handed over to it, since devices then trust no other."""
+    own, other = (load(source, may_create=False) for source in (folder, later))
+    if signing.latest_key(other.sign(Succession(other.public)), own.public) == other.public:
+        write_atomically(folder / FILE, (later / FILE).read_bytes(), mode=0o600)
+
+
 def rotate(folder: Path) -> None:
     with locked(folder / "key.lock"):
         old, pem = load(folder, may_create=False), signing.new_key()
         if len(old.successions) >= signing.MAX_SUCCESSIONS:
             raise FleetError(f"the key has been rotated {signing.MAX_SUCCESSIONS} times, the most that devices follow")
         link = signing.sign(Succession(signing.public_hex(signing.load_key(pem))), old.key)
-        write_atomically(folder / "signing-key.pem", b"\n".join([*old.successions, link, pem]), mode=0o600)
+        write_atomically(folder / FILE, b"\n".join([*old.successions, link, pem]), mode=0o600)

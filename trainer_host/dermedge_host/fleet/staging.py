@@ -109,9 +109,8 @@ def conclude(state: HostState, config: ReleaseConfig, time_is_up: bool = False) 
         if not config.automatic or db.get("held"):
             db.query("UPDATE candidates SET stage = 'waiting'")
             return None
-        return _release(
-            state, f"passed the gate and {len(reports)} of {len(asked)} canaries" if asked else "passed the gate"
-        )
+        canaries = f" and {len(reports)} of {len(asked)} canaries" if asked else ""
+        return _release(state, f"passed the gate{canaries}{_remark(state)}")
 
 
 def promote(state: HostState, force: bool = False) -> Release | None:
@@ -129,6 +128,17 @@ def promote(state: HostState, force: bool = False) -> Release | None:
         db.set(held=None)
         audit.note(db, "promote", force=force, manifest=candidate and candidate["manifest"])
         return _release(state, "promoted by force" if force else "promoted") if candidate else None
+
+
+def _remark(state: HostState) -> str:
+    """On a candidate with a newly published base."""
+    base, serving = state.db.one("SELECT base FROM candidates"), state.db.get("base")
+    if base == serving:
+        return ""
+    if (bundle := state.bases.bundle(base)).trunks == state.bases.trunks(serving):
+        return "; a new base"
+    compared = len(state.bases.validation(base, bundle.width).of(bundle.head.classes)[1]) >= gate.MIN_IMAGES
+    return "; new trunks" + ("" if compared else ", with too few images to compare them with the old")
 
 
 def _objection(reports: Mapping[str, Report], unseen: Sequence[str]) -> str | None:

@@ -16,7 +16,7 @@ from dermedge.certificates import Identity
 from dermedge.errors import ConfigError, StoreError
 from dermedge.files import locked, write_secret
 
-HOST_NAME = "dermedge-host"
+HOST_NAME, MONITOR_NAME = "dermedge-host", "dermedge-monitor"
 AUTHORITY_DAYS, CERTIFICATE_DAYS = 30 * 365, 10 * 365
 
 
@@ -45,7 +45,7 @@ class Authority:
         return self._register.exists()
 
     def certificate(self, whose: str) -> Path:
-        """That of `ca`, `broker` or `host`."""
+        """That of `ca`, `broker`, `host` or `monitor`."""
         return self.folder / f"{whose}.crt"
 
     def key(self, whose: str) -> Path:
@@ -59,13 +59,13 @@ class Authority:
             raise StoreError(f"{self._register} is damaged ({error}); restore a backup") from error
 
     def set_up(self, address: str, port: int) -> None:
-        """Make the authority unless it exists, and new certificates for the broker and the host."""
+        """Make the authority unless it exists, and new certificates for the broker, the host and a monitor."""
         with locked(self.folder.with_suffix(".lock")):
             register = self.register if self.exists else Register(address, port)
             issuer = self._issuer() if self.exists else certificates.authority("dermedge fleet", AUTHORITY_DAYS)
             broker = certificates.server("broker", [address, "localhost", "127.0.0.1"], CERTIFICATE_DAYS, issuer)
-            host = certificates.client(HOST_NAME, CERTIFICATE_DAYS, issuer)
-            for whose, identity in {"ca": issuer, "broker": broker, "host": host}.items():
+            host, monitor = (certificates.client(name, CERTIFICATE_DAYS, issuer) for name in (HOST_NAME, MONITOR_NAME))
+            for whose, identity in {"ca": issuer, "broker": broker, "host": host, "monitor": monitor}.items():
                 write_secret(self.key(whose), identity.key_pem)
                 write_secret(self.certificate(whose), identity.certificate_pem)
             register.address, register.port = address, port

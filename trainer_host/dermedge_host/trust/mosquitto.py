@@ -8,7 +8,7 @@ from pathlib import Path
 from dermedge.files import hand_over, locked, write_secret
 from dermedge.fleet.link import is_loopback
 from dermedge.fleet.messages import Topics
-from dermedge_host.trust.authority import HOST_NAME, Authority, Register
+from dermedge_host.trust.authority import HOST_NAME, MONITOR_NAME, Authority, Register
 
 CONFIGURATION = "mosquitto.conf"
 _NOTICE = "# Written by dermedge-host, which will overwrite it."
@@ -47,6 +47,10 @@ user {HOST_NAME}
 topic write {topics.release}
 topic write {topics.down("+", "+")}
 topic read {topics.up("+", "+")}
+
+user {MONITOR_NAME}
+topic read {topics.up("+", "status")}
+topic read {topics.up("+", "verdict")}
 {shut_out}"""
 
 
