@@ -10,8 +10,9 @@ from dermedge.errors import DermedgeError
 
 if TYPE_CHECKING:
     from dermedge.inference.classifier import Classifier, Verdict
+    from dermedge.inference.images import read_image
 
-__all__ = ["Classifier", "DermedgeError", "Verdict"]
+__all__ = ["Classifier", "DermedgeError", "Verdict", "read_image"]
 
 
 def __getattr__(name: str) -> Any:

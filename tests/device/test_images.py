@@ -8,6 +8,7 @@ import pydicom
 import pytest
 from PIL import Image, ImageFile
 
+import dermedge
 from dermedge import Classifier
 from dermedge.errors import ImageError
 from dermedge.inference.field import crop_to_field
@@ -113,3 +114,11 @@ def test_stray_files_are_passed_over_and_any_name_is_read(tmp_path):
         (tmp_path / name).write_bytes(FILES["BMP"]())
     assert list(find_images(tmp_path)) == [tmp_path / name for name in wanted]
     assert all(np.array_equal(read_image(tmp_path / name), PICTURE) for name in wanted)
+
+
+def test_dicom_files_with_no_ending_are_found_and_their_index_is_not(tmp_path):
+    for name in ("IM000001", "1.2.840.7", "DICOMDIR", ".IM2"):
+        (tmp_path / name).write_bytes(dicom())
+    (tmp_path / "README").write_text("no image")
+    assert [path.name for path in find_images(tmp_path)] == ["1.2.840.7", "IM000001"]
+    assert np.array_equal(dermedge.read_image(str(tmp_path / "IM000001")), PICTURE)

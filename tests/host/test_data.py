@@ -179,3 +179,30 @@ def test_a_devices_export_loads_with_its_patients_grouped(tmp_path, dicom):
     first, same_patient, same_examination, other = data.kin(samples)
     assert first == same_patient == same_examination != other
     assert set(data.each_frame(samples, lambda _, frame: frame.shape, "Reading")) == {(224, 224, 3)}
+
+
+def test_a_class_takes_its_commonest_spelling(load):
+    assert {s.label for s in load("image,label\nx/a.jpg,mel\nx/b.jpg,MEL\nx/c.jpg,MEL\n")} == {"MEL"}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "families"),
+    [
+        ("Patient", "P1 P1 P2 P2", 2),
+        ("lesion", "L1 L1 L2 L3", 3),
+        ("lesion", "arm leg arm hip", 4),
+        ("lesion", "a a b b", 4),
+    ],
+)
+def test_short_headers_keep_images_together_if_they_can_be_identifiers(load, header, cells, families):
+    rows = zip("abcd", ("MEL", "MEL", "NV", "NV"), cells.split(), strict=True)
+    samples = load(f"image,label,{header}\n" + "".join(f"x/{name}.jpg,{label},{cell}\n" for name, label, cell in rows))
+    assert len(set(data.kin(samples))) == families
+
+
+def test_folders_of_splits_are_not_taken_for_classes(tmp_path):
+    for name in ("Train/MEL", "test/MEL"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.jpg").write_text(name)
+    with pytest.raises(DataError, match="splits, not classes"):
+        data.load(tmp_path)

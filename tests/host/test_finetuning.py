@@ -101,7 +101,7 @@ def test_two_processes_under_torchrun_write_one_bundle_that_classifies(tmp_path)
     assert Manifest.parse(bundle.pack()[0]).format == 2
     verdicts = [(name, Classifier.load(bundle).classify(frame(name, 700))) for name in CLASSES]
     assert sum(verdict.label == name for name, verdict in verdicts) >= 3
-    assert all(verdict.refer and "too few held-back lesions" in verdict.caution for _, verdict in verdicts)
+    assert all(verdict.refer and "too few lesions" in verdict.caution for _, verdict in verdicts)
 
 
 @pytest.mark.parametrize(("options", "cause"), [("--epochs=-1", "from 0 on"), ("--teacher=dinov2", "give --epochs")])

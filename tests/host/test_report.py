@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 from sklearn import metrics as reference
 
+from dermedge import Classifier
 from dermedge_host import report
 from dermedge_host.data import Sample
-from dermedge_host.evaluation import Predictions
+from dermedge_host.evaluation import Predictions, evaluate
 from dermedge_host.report.intervals import estimates
 from support import jpeg
 
@@ -25,7 +26,8 @@ def predictions(count, folder=Path()):
         for n, label in enumerate(labels)
     ]
     referred = np.array([True, False, False])
-    return Predictions(classes, referred, samples, labels, probabilities, probabilities[:, 0] > 0.5, ["ok"] * count)
+    refer = probabilities[:, 0] > 0.5
+    return Predictions(classes, referred, ~referred, samples, labels, probabilities, refer, ["ok"] * count)
 
 
 def test_scores_are_scikit_learns():
@@ -78,3 +80,13 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
         assert "2 of the images" in page.locator(".warning").inner_text()
         worst = np.where(p.labels == 0, p.probabilities[:, 0], 1).argmin()
         assert p.samples[worst].image.name in page.locator(".gallery figure").first.inner_text()
+
+
+def test_full_names_count_as_their_codes_and_unknown_classes_stay_out_of_referral(bundle, tmp_path):
+    coded = tuple({"ringed": "MEL"}.get(name, name) for name in bundle.head.classes)
+    classifier = Classifier.load(replace(bundle, head=replace(bundle.head, classes=coded)))
+    for name in ("ringed", "even"):
+        (tmp_path / f"{name}.jpg").write_bytes(jpeg(name, 700))
+    samples = [Sample(tmp_path / "ringed.jpg", "melanoma", {}), Sample(tmp_path / "even.jpg", "freckle", {})]
+    scores = evaluate(classifier, samples)
+    assert (scores.accuracy, scores.refer_sensitivity, scores.refer_specificity) == (0.5, 1, None)

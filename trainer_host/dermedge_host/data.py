@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -15,7 +15,7 @@ from dermedge.bundle.manifest import digest
 from dermedge.errors import ImageError, LabelError
 from dermedge.files import write_atomically
 from dermedge.inference.classifier import in_parallel
-from dermedge.inference.images import find_images, read_file, read_image
+from dermedge.inference.images import find_images, is_image_name, read_file, read_image
 from dermedge.learning.groups import link
 from dermedge.sheets import Row, SheetError
 from dermedge.sheets import column_name as column_name
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 KIN_COLUMNS = ("patient_id", "group", "lesion_id")  # widest first
+_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def load(path: Path) -> list[Sample]:
     samples = _from_folder(path) if path.is_dir() else _from_csv(path)
     if not samples:
         raise DataError(f"{path}: no labelled images; give a folder with one subfolder a class, or a CSV with rows")
-    classes = names.distinct(sample.label for sample in samples)
+    classes = names.distinct(label for label, _ in Counter(sample.label for sample in samples).most_common())
     if len(classes) > names.MAX_CLASSES:
         raise DataError(f"{path}: {len(classes)} classes, and at most {names.MAX_CLASSES} are allowed")
     unique: dict[Path, Sample] = {}
@@ -148,7 +149,11 @@ def _from_folder(root: Path) -> list[Sample]:
         lists = [child for child in children if official.LABEL_FILE.fullmatch(child.name)]
     elif [folder.name for folder in folders] == ["images"]:
         lists = [child for child in children if child.suffix.lower() == ".csv"]
+    elif folders and all(folder.name.lower() in _SPLITS for folder in folders):
+        raise DataError(f"{root}: its subfolders are splits, not classes; give one of them")
     else:
+        if loose := [child.name for child in children if is_image_name(child.name) and child not in folders]:
+            log.warning(sheets.listing(f"{root}: these images are in no class's folder, and are left out", loose))
         return [Sample(image, names.checked(folder.name), {}) for folder in folders for image in find_images(folder)]
     if len(lists) != 1:
         found = f": {' or '.join(child.name for child in lists)}" if lists else ""
@@ -175,10 +180,20 @@ def _rows(path: Path) -> list[Row]:
         ["image", "label", "image_id", "dx", *KIN_COLUMNS, *official.CODES],
     )
     if not rows or is_plain(columns := set(rows[0].cells)):
-        return rows
+        return _with_short_headers(rows)
     if official.is_ham10000(columns):
         return list(map(official.from_ham10000, rows))
     return official.with_metadata(list(map(official.from_one_hot, rows)), path)
+
+
+def _with_short_headers(rows: list[Row]) -> list[Row]:
+    """`patient`, or else `lesion`, stands for a missing identifier; but `lesion` may also name a site or a kind."""
+    if not rows or (columns := rows[0].cells.keys()) & KIN_COLUMNS:
+        return rows
+    pairs = {(row.cells.get("lesion"), names.identity(row.cells["label"])) for row in rows if row.cells.get("lesion")}
+    are_lesions = len(pairs) == len({lesion for lesion, _ in pairs}) > len({label for _, label in pairs})
+    short = "patient" if "patient" in columns else "lesion" if are_lesions else None
+    return [Row(row.line, row.cells | {f"{short}_id": row.cells[short]}) for row in rows] if short else rows
 
 
 def _sample(row: Row, locate: Callable[[str], Path]) -> Sample:

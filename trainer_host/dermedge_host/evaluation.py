@@ -9,6 +9,7 @@ import numpy as np
 from dermedge import Classifier, names
 from dermedge.arrays import Array
 from dermedge.tables import table
+from dermedge.vocabulary import by_full_name
 from dermedge_host import data
 from dermedge_host.metrics import Scores, score
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 class Predictions:
     classes: tuple[str, ...]
     referred: Array  # for each class
+    benign: Array  # likewise; a class that the bundle lacks is neither
     samples: Sequence[data.Sample]
     labels: Array
     probabilities: Array  # zeros where there was no answer
@@ -26,7 +28,8 @@ class Predictions:
     statuses: list[str]
 
     def scores(self, rows: Array | slice = slice(None)) -> Scores:
-        return score(self.classes, self.labels[rows], self.probabilities[rows], self.refer[rows], self.referred)
+        labels = self.labels[rows]
+        return score(self.classes, labels, self.probabilities[rows], self.refer[rows], self.referred, self.benign)
 
 
 def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
@@ -35,19 +38,22 @@ def evaluate(classifier: Classifier, samples: Sequence[data.Sample]) -> Scores:
 
 def predict(classifier: Classifier, samples: Sequence[data.Sample]) -> Predictions:
     """Images of a class that the bundle lacks count as wrong."""
-    known = classifier.classes
-    truth = [classifier.voter.head.resolve(sample.label) for sample in samples]
+    head, known = classifier.voter.head, classifier.classes
+    meant = {label: head.resolve(label) for label in {sample.label for sample in samples}}
+    meant |= {label: by_full_name(own, known, {}) or own for label, own in meant.items() if not names.among(own, known)}
+    truth = [meant[sample.label] for sample in samples]
     classes = names.distinct([*known, *sorted(truth)])
     if unknown := classes[len(known) :]:
-        log.warning("the bundle has no class %s; those images count as wrong", ", ".join(unknown))
+        fate = "those images count as wrong, and are left out of the referral figures"
+        log.warning("the bundle has no class %s, only %s; %s", ", ".join(unknown), ", ".join(known), fate)
     probabilities, refer = np.zeros((len(samples), len(classes))), np.zeros(len(samples), bool)
     verdicts = list(data.each_frame(samples, lambda _, frame: classifier.classify(frame), "Classifying"))
     for row, verdict in enumerate(verdicts):
         if verdict.probabilities:
             probabilities[row, : len(known)], refer[row] = list(verdict.probabilities.values()), verdict.refer
     labels = np.array(names.positions(truth, classes))
-    referred = np.array(names.positions(classes, classifier.voter.head.benign)) < 0
-    return Predictions(classes, referred, samples, labels, probabilities, refer, [v.status for v in verdicts])
+    referred, benign = (np.pad(own, (0, len(unknown))) for own in (head.referred, ~head.referred))
+    return Predictions(classes, referred, benign, samples, labels, probabilities, refer, [v.status for v in verdicts])
 
 
 def describe(scores: Scores) -> str:

@@ -59,8 +59,10 @@ def reliability(labels: Array, probabilities: Array) -> tuple[Array, Array, Arra
     return counts[counts > 0], stated, found
 
 
-def score(classes: Sequence[str], labels: Array, probabilities: Array, refer: Array, referred: Array) -> Scores:
-    """A row of zeros among the probabilities is an image that got no answer. `referred` marks classes."""
+def score(
+    classes: Sequence[str], labels: Array, probabilities: Array, refer: Array, referred: Array, benign: Array
+) -> Scores:
+    """A row of zeros among the probabilities is an image that got no answer. `referred` and `benign` mark classes."""
     answered, width = probabilities.any(axis=1), len(classes)
     pairs = (labels * width + probabilities.argmax(axis=1))[answered]
     confusion = np.bincount(pairs, minlength=width**2).reshape(width, width)
@@ -75,7 +77,7 @@ def score(classes: Sequence[str], labels: Array, probabilities: Array, refer: Ar
         macro_auc=macro_auc(labels, probabilities),
         calibration_error=float(counts @ np.abs(found - stated) / counts.sum()) if answered.any() else None,
         refer_sensitivity=_mean(refer[referred[labels]]),
-        refer_specificity=_mean((answered & ~refer)[~referred[labels]]),
+        refer_specificity=_mean((answered & ~refer)[benign[labels]]),
         classes=list(classes),
         per_class=dict(
             zip(classes, map(ClassScore, *(a.tolist() for a in (precision, recall, f1, images))), strict=True)

@@ -64,6 +64,8 @@ def train(
     classes = sorted({sample.label for sample in samples}, key=names.identity)
     if unknown := [name for name in benign or () if not names.among(name, classes)]:
         raise DataError(f"--benign names {unknown[0]!r}, but the classes are {', '.join(classes)}")
+    counts = Counter(sample.label for sample in samples)
+    log.info("images by class: %s", ", ".join(f"{name} {counts[name]}" for name in classes))
     taught, held = _split(sorted(samples, key=lambda sample: sample.image), classes)
     chosen = _trunks(trunks.load_pretrained(weights, trunk), taught, skin, recipe)
     members = tuple(trunks.make_member(own.model, own.depth, own.size, own is chosen[-1], own.flips) for own in chosen)

@@ -50,7 +50,7 @@ class Classifier:
         few = ", ".join(
             name for name, unproven in zip(self.classes, bundle.head.unproven_referred, strict=True) if unproven
         )
-        self._caution = f"too few held-back lesions of {few} to set a threshold: errs toward referring" if few else None
+        self._caution = f"too few lesions of {few} have been checked yet, so it errs toward referring" if few else None
 
     @classmethod
     def load(

@@ -2,8 +2,9 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -34,8 +35,22 @@ def is_image_name(name: str) -> bool:
 
 
 def find_images(folder: Path) -> Iterator[Path]:
-    """The images in and below a folder, by name."""
-    return (parent / name for parent, files in walk(folder) for name in files if is_image_name(name))
+    """The images in and below a folder."""
+    paths = (parent / name for parent, files in walk(folder) for name in files)
+    return (path for path in paths if is_image_name(path.name) or _is_bare_dicom(path))
+
+
+def _is_bare_dicom(path: Path) -> bool:
+    """Archives and discs name these by a number or a UID, with no ending."""
+    if not re.fullmatch(r"(?!DICOMDIR$)\w[\w-]*(\.\d+)*", path.name, re.IGNORECASE) or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return _is_dicom(file.read(132))
+    return False
+
+
+def _is_dicom(data: bytes) -> bool:
+    return data[128:132] == b"DICM"
 
 
 def walk(root: Path, hidden: bool = False) -> Iterator[tuple[Path, list[str]]]:
@@ -65,9 +80,10 @@ def read_file(path: Path) -> bytes:
         raise ImageError(error.strerror) from error
 
 
-def read_image(path: Path) -> Array:
+def read_image(path: str | os.PathLike[str]) -> Array:
+    """The file as an upright HxWx3 uint8 array in sRGB, exactly as the commands read it."""
     try:
-        return decode(read_file(path))
+        return decode(read_file(Path(path)))
     except ImageError as error:
         raise ImageError(f"{path}: {error}") from error
 
@@ -123,7 +139,7 @@ def _explained() -> Iterator[None]:
 def _open(data: bytes) -> Image.Image:
     """An image within the pixel limit. None is decoded before that is known."""
     file = io.BytesIO(data)
-    if data[128:132] == b"DICM":
+    if _is_dicom(data):
         extras.require("dicom")
         from dermedge.inference.dicom import open_dicom
 

@@ -41,6 +41,7 @@ def write(path: Path, predictions: Predictions, bundle: Path, source: Path, fast
     p, families = predictions, np.array(data.kin(predictions.samples))
     scores = p.scores()
     answered, risky, risk = p.probabilities.any(axis=1), p.referred[p.labels], p.probabilities @ p.referred
+    judged = risky | p.benign[p.labels]
     missed = answered & risky & ~p.refer
     wrong = answered & ~missed & (p.probabilities.argmax(axis=1) != p.labels)
     sites = _sites(p)
@@ -67,8 +68,8 @@ def write(path: Path, predictions: Predictions, bundle: Path, source: Path, fast
         referred=p.referred,
         declined=Counter(status for status in p.statuses if status != "ok").most_common(),
         curves=[_curve(p.labels == label, p.probabilities[:, label]) for label in range(len(p.classes))],
-        refer_curve=_curve(risky, risk),
-        refer_auc=auc(risky, risk),
+        refer_curve=_curve(risky[judged], risk[judged]),
+        refer_auc=auc(risky[judged], risk[judged]),
         bins=list(zip(*reliability(p.labels, p.probabilities), strict=True)),
         sites=[(name, len(rows), intervals.estimates(p, rows, families)) for name, rows in sites[:MAX_SITES]],
         site_count=len(sites),

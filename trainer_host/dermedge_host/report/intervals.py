@@ -43,7 +43,9 @@ def estimates(predictions: Predictions, rows: Array, families: Array, by_class: 
     def estimate(key: Key, value: float | None) -> Estimate:
         if value is None or len(set(family[_evidence(predictions, rows, key)])) < MIN_FAMILIES:
             return Estimate(value)
-        low, high = np.percentile(draws[key], [2.5, 97.5]).tolist()
+        # Repeating an image adds noise, which only ever raises a calibration error.
+        bias = np.median(draws[key]) - value if key == "calibration_error" else 0
+        low, high = (np.percentile(draws[key], [2.5, 97.5]) - bias).clip(0).tolist()
         return Estimate(value, low, high) if low < high else Estimate(value)  # no miss among few is no certainty
 
     return {key: estimate(key, value) for key, value in _figures(predictions, rows, by_class).items()}
@@ -64,5 +66,5 @@ def _evidence(predictions: Predictions, rows: Array, key: Key) -> Array:
     if isinstance(key, tuple):
         return labels == key[1]
     if key.startswith("refer_"):
-        return predictions.referred[labels] == (key == "refer_sensitivity")
+        return (predictions.referred if key == "refer_sensitivity" else predictions.benign)[labels]
     return np.ones(len(rows), bool)
