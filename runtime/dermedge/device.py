@@ -41,7 +41,7 @@ class Device(Serving):
         self.groups, self.outbox, self.search = GroupStore(db), Outbox(db), Search(db, self.cases)
         self.examination = Examination(db, config.privacy.examination_gap_seconds)
         self.changes, self.latency, self.erasures = Changes(), Latency(), 0
-        # Resizing keeps megabytes of buffers for each thread that does it, and the server has many.
+        # One at a time: each frame in progress takes megabytes, and the server has many threads.
         self.inference = ThreadPoolExecutor(1, "inference")
         self.on_label: Callable[[bool], None] = lambda urgent: None
         self.on_verdict: Callable[[Case], None] = lambda case: None  # when a case's verdict may first be shown

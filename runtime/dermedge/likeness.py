@@ -22,8 +22,9 @@ def most_similar(device: Device, number: int, count: int) -> list[Case]:
         each = COMPARED // len(labels)
         found = [row for label in labels for row in device.search.confirmed(label, bundle.trunks, width, each)]
         stored = np.frombuffer(b"".join(data for _, data in found), "<f2").reshape(-1, width)
-        rows, target = ((values - first.centre) / first.scale for values in (stored, own[0, :width]))
-        for row in np.argsort(-(rows @ target) / (np.linalg.norm(rows, axis=1) + 1e-9)):
+        rows, target = stored - first.centre, (own[0, :width] - first.centre) / first.scale
+        rows /= first.scale
+        for row in np.argsort(-(rows @ target) / (np.sqrt(np.einsum("ij,ij->i", rows, rows)) + 1e-9)):
             case = cases.get(found[row][0])
             if not any(_same_lesion(case, other) for other in chosen):
                 chosen.append(case)

@@ -4,6 +4,8 @@ import logging
 import threading
 from collections.abc import Sequence
 
+import numpy as np
+
 from dermedge import names
 from dermedge.clustering import partition_in_child
 from dermedge.device import Device
@@ -55,7 +57,7 @@ class Reviewer:
         with self._clustering:
             with device.db.transaction():
                 pool = dict(self.proposals.pool(model.bundle.trunks))
-                features = device.cases.features(numbers := list(pool), model.bundle)
+                features = device.cases.features(numbers := list(pool), model.bundle, np.float16)
             clusters = []
             if len(pool) >= discovery.MIN_CASES:
                 labels = [label and model.head.resolve(label) for label in pool.values()]

@@ -5,8 +5,8 @@ Pillow's `reducing_gap` does the same, but takes several times as long as the fa
 """
 
 import math
-import threading
 from functools import lru_cache
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -16,20 +16,40 @@ BAND = 8  # output lines a matrix product: few zeros are multiplied, and BLAS st
 STRIP_VALUES = 320_000  # of the sums of rows at a time, so that they stay in the cache
 MAX_BOX = 16  # 16 x 16 bytes add up within 16 bits
 
-_buffers = threading.local()
+
+class _Scratch(dict[str, Array]):
+    """Buffers by name. Fresh arrays would cost as much in page faults as all the arithmetic."""
+
+    def __call__(self, name: str, dtype: type, *shape: int) -> Array:
+        if len(self.get(name, ())) < (length := math.prod(shape)):
+            self[name] = np.empty(length, dtype)
+        return self[name][:length].reshape(shape)
+
+
+_idle: SimpleQueue[_Scratch] = SimpleQueue()  # no more are made than threads resize at once
 
 
 def resize(frame: Array, size: int) -> Array:
     if frame.strides[2] < 0:  # `bgr[..., ::-1]`, which NumPy would walk three bytes at a time
         return np.ascontiguousarray(resize(frame[..., ::-1], size)[..., ::-1])
+    try:
+        scratch = _idle.get_nowait()
+    except Empty:
+        scratch = _Scratch()
+    square = _resize(frame, size, scratch)
+    _idle.put(scratch)
+    return square
+
+
+def _resize(frame: Array, size: int, scratch: _Scratch) -> Array:
     height, width, _ = frame.shape
     tall = min(max(1, round(height / size / 2)), MAX_BOX)
     wide = min(2 ** max(0, (width // size).bit_length() - 2), MAX_BOX)
-    planes = _box_sums(frame, tall, wide)
-    shorter = _scratch("shorter", np.float32, 3, size, planes.shape[2])
+    planes = _box_sums(frame, tall, wide, scratch)
+    shorter = scratch("shorter", np.float32, 3, size, planes.shape[2])
     for outputs, inputs, weights in _bands(height, tall, size):
         np.matmul(weights, planes[:, inputs], out=shorter[:, outputs])
-    columns, square = shorter.reshape(3 * size, -1).T, _scratch("square", np.float32, size, 3 * size)
+    columns, square = shorter.reshape(3 * size, -1).T, scratch("square", np.float32, size, 3 * size)
     for outputs, inputs, weights in _bands(width, wide, size):
         np.matmul(weights, columns[inputs], out=square[outputs])
     square += 0.5
@@ -37,24 +57,16 @@ def resize(frame: Array, size: int) -> Array:
     return np.stack([channels[:, channel].T for channel in range(3)], axis=2)
 
 
-def _scratch(name: str, dtype: type, *shape: int) -> Array:
-    """This thread's buffer of that name. Fresh arrays would cost as much in page faults as all the arithmetic."""
-    buffer, length = getattr(_buffers, name, None), math.prod(shape)
-    if buffer is None or len(buffer) < length:
-        setattr(_buffers, name, buffer := np.empty(length, dtype))
-    return buffer[:length].reshape(shape)
-
-
-def _box_sums(frame: Array, tall: int, wide: int) -> Array:
+def _box_sums(frame: Array, tall: int, wide: int, scratch: _Scratch) -> Array:
     """A plane of sums for each channel. `wide` is a power of two."""
     height, width = frame.shape[0] // tall, frame.shape[1] // wide
     boxes = frame[: height * tall, : width * wide].reshape(height, tall, -1, 3)
-    planes, lines = _scratch("planes", np.float32, 3, height, width), -(-STRIP_VALUES // boxes[0, 0].size)
+    planes, lines = scratch("planes", np.float32, 3, height, width), -(-STRIP_VALUES // boxes[0, 0].size)
     for top in range(0, height, lines):
         strip = boxes[top : top + lines]
-        rows = _scratch("rows", np.uint16, len(strip), width * wide, 3)
+        rows = scratch("rows", np.uint16, len(strip), width * wide, 3)
         sums = np.add.reduce(strip, axis=1, dtype=np.uint16, out=rows).ravel()
-        spare, reach = _scratch("spare", np.uint16, len(sums)), 3
+        spare, reach = scratch("spare", np.uint16, len(sums)), 3
         while reach < 3 * wide:  # each pass doubles the pixels summed, over one flat run that NumPy vectorises
             sums, spare = np.add(sums[:-reach], sums[reach:], out=spare[: len(sums) - reach]), sums
             reach *= 2

@@ -23,25 +23,32 @@ class Cluster(NamedTuple):
 
 
 def partition(rows: Array) -> Array:
-    """A group for each whitened row, by k-means with the k that has the best silhouette."""
+    """A group for each row, by k-means with the k that has the best silhouette."""
     from sklearn.cluster import KMeans  # heavy, and only ever loaded in a child process on a device
-    from sklearn.decomposition import PCA
     from sklearn.metrics import silhouette_score
 
-    distinct = len({row.tobytes() for row in rows})
+    distinct = len(np.unique(rows.round(3), axis=0))
     if not (sizes := range(2, min(MAX_CLUSTERS, distinct // MIN_CASES) + 1)):
         return np.zeros(len(rows), int)
-    reduced = PCA(min(COMPONENTS, distinct - 1), random_state=0).fit_transform(rows)
-    reduced /= np.linalg.norm(reduced, axis=1, keepdims=True) + 1e-9
-    tries = (KMeans(size, n_init=4, random_state=0).fit_predict(reduced) for size in sizes)
-    return max(tries, key=lambda groups: silhouette_score(reduced, groups))
+    tries = (KMeans(size, n_init=4, random_state=0).fit_predict(rows) for size in sizes)
+    return max(tries, key=lambda groups: silhouette_score(rows, groups))
+
+
+def _directions(rows: Array) -> Array:
+    """The rows' principal components, at unit length. Done here, it spares the child 100 MB."""
+    products = rows @ rows.T
+    products -= products.mean(axis=0)
+    products -= products.mean(axis=1, keepdims=True)
+    variances, components = np.linalg.eigh(products)
+    reduced = components[:, -COMPONENTS:] * np.sqrt(variances[-COMPONENTS:].clip(0))
+    return reduced / (np.linalg.norm(reduced, axis=1, keepdims=True) + 1e-3)
 
 
 def cluster(
     space: Space, head: Head, features: Array, labels: Sequence[str | None], split: Callable[[Array], Array] = partition
 ) -> list[Cluster]:
     """`labels` are those that people have given."""
-    groups = split(rows := whiten(space, features))
+    groups = split(_directions(rows := whiten(space, features)))
     means, found = whiten(space, head.means), []
     for group, size in Counter(groups.tolist()).most_common():
         if size >= MIN_CASES:

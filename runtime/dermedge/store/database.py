@@ -15,6 +15,8 @@ from dermedge.store.reserve import Reserve
 
 FIRST_CHECK_SECONDS, CHECK_SECONDS = 60, 86_400
 CHECK_ROWS, CHECK_PAUSE_SECONDS = 8, 0.2
+# A list, given as JSON in the first value. In a statement's text, every list would be compiled, and stay in the cache.
+LISTED = "(SELECT value FROM json_each(?1))"
 
 
 def damaged(path: Path, cause: object) -> DamagedError:

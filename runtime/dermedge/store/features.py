@@ -1,5 +1,6 @@
 """Cases as learning sees them: their features under each set of trunks, and their labels."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from dermedge.bundle import Bundle
 from dermedge.errors import UnknownCaseError
 from dermedge.inference.quality import FLAWS
 from dermedge.learning.screening import WRONG_MODALITY
-from dermedge.store.database import Database
+from dermedge.store.database import LISTED, Database
 
 PAGE = 500  # rows of a long list that are read at a time, so that a capture gets its turn at the store
 
@@ -66,8 +67,8 @@ class FeatureStore:
     def subjects(self, numbers: Sequence[int]) -> list[str]:
         """For each case, a key that those of one patient share; else of one lesion; else of one examination."""
         key = "coalesce('patient ' || patient, 'lesion ' || lesion, 'examination ' || examination)"
-        sql = f"SELECT number, {key} FROM cases WHERE number IN ({', '.join(map(str, numbers))})"
-        keys = dict(self._db.query(sql))
+        sql = f"SELECT number, {key} FROM cases WHERE number IN {LISTED}"
+        keys = dict(self._db.query(sql, json.dumps(numbers)))
         return [names.identity(keys.get(number, "")) for number in numbers]
 
     def has_features(self, number: int, trunks: str) -> bool:

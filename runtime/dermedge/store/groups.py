@@ -1,5 +1,6 @@
 """Sealed groups. Once sealed, a group never changes: it stands whole, or is dissolved."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from dermedge.arrays import Array
 from dermedge.learning import groups
-from dermedge.store.database import Database
+from dermedge.store.database import LISTED, Database
 
 PAGE = 500  # cases read at once, so that a capture never waits long for the store
 
@@ -30,13 +31,13 @@ class GroupStore:
 
     def kin(self, shareable: Mapping[int, str], among: Sequence[int] | None = None) -> list[groups.Kin]:
         """Every case, since any can tie two others to one patient; only `shareable` ones wait for a group."""
-        only = "" if among is None else f"AND number IN ({', '.join(f'{number:d}' for number in among)})"
+        only = "" if among is None else f"AND number IN {LISTED}"
         sql = f"""SELECT number, patient, lesion, examination, fingerprint,
                          CASE WHEN sealed_group IS NULL THEN label END,
                          fingerprint IN sent_images
-                  FROM cases WHERE number > ? {only} ORDER BY number LIMIT {PAGE}"""
+                  FROM cases WHERE number > ?2 {only} ORDER BY number LIMIT {PAGE}"""
         cases: list[groups.Kin] = []
-        while rows := self._db.query(sql, cases[-1].number if cases else 0):
+        while rows := self._db.query(sql, json.dumps(among), cases[-1].number if cases else 0):
             page = map(groups.Kin._make, rows)
             cases += [
                 case._replace(waiting_as=shareable.get(case.number) if case.waiting_as else None) for case in page

@@ -1,5 +1,6 @@
 """Finding and counting cases, quickly however many there are. No filter tells anything of a hidden verdict."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
@@ -9,7 +10,7 @@ from msgspec import Meta
 from dermedge import names
 from dermedge.store.case import Case
 from dermedge.store.cases import CaseStore
-from dermedge.store.database import Database
+from dermedge.store.database import LISTED, Database
 
 Text = Annotated[str, Meta(max_length=200)]
 Number = Annotated[int, Meta(ge=1, le=2**62)]
@@ -83,13 +84,13 @@ class Search:
 
     def around(self, numbers: list[int]) -> list[int]:
         """These cases, and those that tie one of them directly to a patient."""
-        given = f"FROM cases WHERE number IN ({', '.join(map(str, numbers))})"
+        given = f"FROM cases WHERE number IN {LISTED}"
         sql = f"""SELECT number FROM cases WHERE examination IN (SELECT examination {given})
                   UNION SELECT number FROM cases WHERE fingerprint IN (SELECT fingerprint {given})
                   UNION SELECT min(number) FROM cases
                   WHERE lesion COLLATE NOCASE IN (SELECT lesion {given} AND patient IS NULL) AND patient IS NOT NULL
                   GROUP BY lesion COLLATE NOCASE"""
-        return [number for (number,) in self._db.query(sql)]
+        return [number for (number,) in self._db.query(sql, json.dumps(numbers))]
 
     def tallies(self) -> list[Tally]:
         sql = """SELECT substr(captured_at, 1, 10), release, basis, count(*), sum(NOT corrected), count(blind_label)
