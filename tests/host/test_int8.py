@@ -8,6 +8,7 @@ from dermedge import Classifier
 from dermedge.bundle import Bundle
 from dermedge.inference import embedder, images
 from dermedge.inference.onnx_engine import OnnxEngine
+from dermedge.learning.head import Calibration
 from dermedge_host import parity, quantising, trunks
 from support import CLASSES, frame, teach
 
@@ -72,6 +73,20 @@ def test_a_device_answers_in_int8_and_learns_from_fp32_alone(gated, make_daemon,
     restarted.learner.learn()
     assert [case.number for case in restarted.device.labelled(restarted.device.model)] == numbers
     assert (restarted.device.cases.features(numbers, gated) == exact).all()
+
+
+@pytest.mark.parametrize("close_in", ["label", "refer", None])
+def test_the_ensemble_decides_close_calls_in_fp32(gated, monkeypatch, close_in):
+    monkeypatch.setattr(embedder, "WORTH_INT8", np.inf)
+    picture, head = frame("even", 900), gated.head
+    if close_in == "label":
+        head = replace(head, ensemble=Calibration(sharpness=0.001))
+    elif close_in == "refer":
+        found = Classifier.load(gated).classify(picture).probabilities
+        risk = sum(found[name] for name, referred in zip(head.classes, head.referred, strict=True) if referred)
+        head = replace(head, unproven=(), ensemble=Calibration(head.ensemble.sharpness, risk))
+    rough, exact = (Classifier.load(replace(gated, head=head), int8=own).classify(picture) for own in (True, False))
+    assert (rough == exact) == bool(close_in)
 
 
 def test_no_pair_of_products_overflows_16_bits(graphs):

@@ -26,6 +26,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Voting = Literal["soft", "majority"]
 
+CLOSE_CALL = 0.8  # INT8 moves a ratio of probabilities by about 7%; within 20%, the ensemble decides in FP32
+
 
 class Verdict(msgspec.Struct, frozen=True):
     """`status` is "ok", or why there is no answer; with no answer, only `modality` may have a value."""
@@ -97,6 +99,8 @@ class Classifier:
         if self.screen.strangeness(features) > self.screen.scope.reach:
             return Verdict(UNFAMILIAR, modality=modality), features
         probabilities, winner, agreement = self.voter.vote(features, self.voting == "majority")
+        if self.embedder.is_rough and len(inputs) > 1 and self.voter.is_close_call(probabilities, CLOSE_CALL):
+            probabilities, winner, agreement = self.voter.vote(self.embedder.exact(inputs), self.voting == "majority")
         if not np.isfinite(probabilities).all():
             raise InferenceError("the head gave non-finite probabilities")
         by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))

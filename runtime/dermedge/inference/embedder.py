@@ -73,7 +73,9 @@ class Embedder:
 
     def embed(self, frame: Array) -> Array:
         """Every member's features, side by side, to learn from: never INT8's."""
-        inputs = self.prepare(frame)
+        return self.exact(self.prepare(frame))
+
+    def exact(self, inputs: Sequence[Array]) -> Array:
         return np.concatenate(_features(self.members, self._standby, inputs) if self.is_rough else self._run(inputs))
 
     def prepare(self, frame: Array) -> list[Array]:

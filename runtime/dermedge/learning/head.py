@@ -96,5 +96,11 @@ class Voter:
         winner = int((probabilities + 2 * votes if majority else probabilities).argmax())
         return probabilities, winner, int(votes[winner]) / len(logits)
 
+    def is_close_call(self, probabilities: Array, ratio: float) -> bool:
+        """Whether the runner-up is within this ratio of the leading class, or the risk of its threshold."""
+        second, first = np.sort(probabilities)[-2:]
+        risk, threshold = probabilities @ self._risks, self.calibration.refer_from
+        return bool(second > ratio * first or ratio * threshold < risk < threshold / ratio)
+
     def refer(self, probabilities: Array, winner: int) -> bool:
         return bool(self._referred[winner] or probabilities @ self._risks >= self.calibration.refer_from)
