@@ -65,8 +65,8 @@ export default async function proposals(signal) {
       event.target.checked ? chosen.add(own) : chosen.delete(own);
       merge.disabled = chosen.size < 2;
     };
-    const members = own.cases.map((number) => member(number, own));
-    const more = button(`+${own.cases.length - FIRST}`, () => more.replaceWith(...members.slice(FIRST)), { title: "Show the rest" });
+    const members = (...range) => own.cases.slice(...range).map((number) => member(number, own));
+    const more = button(`+${own.cases.length - FIRST}`, () => more.replaceWith(...members(FIRST)), { title: "Show the rest" });
     const about = [`Proposal ${own.number}`, count(own.cases.length, "case"), own.known_as && fullName(own.known_as), own.provisional_label && `for now “${own.provisional_label}”`];
     return el(
       "section.card",
@@ -79,7 +79,7 @@ export default async function proposals(signal) {
         button("Dismiss", () => dismiss(own)),
         button("Name…", () => name([own]), { class: "primary" }),
       ),
-      el("div.members", {}, members.slice(0, FIRST), own.cases.length > FIRST && more),
+      el("div.members", {}, members(0, FIRST), own.cases.length > FIRST && more),
     );
   }
 
