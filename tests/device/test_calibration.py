@@ -67,4 +67,4 @@ def test_a_new_class_counts_toward_referral_and_the_verdict_says_that_it_is_unpr
     verdict = Classifier.load(replace(bundle, head=grown)).classify(frame(head.classes[1], 900))
     assert head.classes[1] in BENIGN
     assert verdict.refer
-    assert "of lentigo to" in verdict.caution
+    assert "of lentigo have" in verdict.caution

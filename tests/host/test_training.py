@@ -92,10 +92,10 @@ def test_scores_match_scikit_learn_and_an_unanswered_image_counts_as_wrong():
     rng, referred = np.random.default_rng(0), np.array([True, False, False])
     labels, refer = rng.integers(0, 3, 200), np.ones(200, bool)
     probabilities = softmax(rng.normal(size=(200, 3)) + np.eye(3)[labels])
-    scores = metrics.score("abc", labels, probabilities, refer, referred)
+    scores = metrics.score("abc", labels, probabilities, refer, referred, ~referred)
     assert scores.macro_auc == pytest.approx(reference.roc_auc_score(labels, probabilities, multi_class="ovr"))
     assert (scores.refer_sensitivity, scores.refer_specificity) == (1, 0)
-    nothing = metrics.score("abc", labels, probabilities * 0, ~refer, referred)
+    nothing = metrics.score("abc", labels, probabilities * 0, ~refer, referred, ~referred)
     assert (nothing.declined, nothing.accuracy, nothing.refer_specificity) == (200, 0, 0)
 
 
