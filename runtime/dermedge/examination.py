@@ -58,21 +58,22 @@ class Examination:
     def _enter(self, patient: str | None, fresh: bool) -> int:
         """The examination that a capture belongs to: the open one, unless something says that the patient changed."""
         db, number = self._db, self._open()
-        named = self._captured()
+        named = self._captured(number)
         if fresh or not number or (patient and named and not names.among(patient, named)):
             number = db.increment("examination")
         db.set(captured_at=time.time())
         return number
 
-    def _captured(self) -> list[str]:
-        """The patient references of the open examination's cases."""
-        recent, number = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100", self._open()
+    def _captured(self, number: int | None) -> list[str]:
+        """The patient references of this examination's cases."""
+        recent = "SELECT examination, patient FROM cases ORDER BY number DESC LIMIT 100"
         return [name for own, name in self._db.query(recent) if name and own == number]
 
     def _is_being_typed(self, patient: str | None) -> bool:
         """Whether it only lengthens or shortens a reference that no capture has taken."""
-        shorter, longer = sorted((names.identity(own or "") for own in (patient, self.subject.patient)), key=len)
-        return longer.startswith(shorter) and not self._captured()
+        number, named, _ = self.subject
+        shorter, longer = sorted((names.identity(own or "") for own in (patient, named)), key=len)
+        return longer.startswith(shorter) and not self._captured(number)
 
     def _is_other(self, patient: str | None) -> bool:
         named = self.subject.patient

@@ -35,7 +35,7 @@ def partition(rows: Array) -> Array:
 
 
 def _directions(rows: Array) -> Array:
-    """The rows' principal components, at unit length. Done here, it spares the child 100 MB."""
+    """The rows' principal components, at unit length. Not scikit-learn's PCA, so that its child gets only these."""
     products = rows @ rows.T
     products -= products.mean(axis=0)
     products -= products.mean(axis=1, keepdims=True)

@@ -127,9 +127,10 @@ def rollback(args: Args) -> None:
 
 def export(args: Args) -> None:
     """write the serving release to a signed file, for `dermedge install`"""
+    from dermedge.fleet.carrying import ANNOUNCEMENT
     from dermedge_host.fleet import publishing
 
-    make_room(file := args.file, "export", b"release.json")
+    make_room(file := args.file, "export", ANNOUNCEMENT.encode())
     with host_state(args) as (settings, state):
         number = publishing.export(state, settings, file).number
     print_json({"release": number, "file": str(file)}) if args.json else print(f"wrote release {number} to {file}")
